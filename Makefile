@@ -1,0 +1,31 @@
+MXNET ?= 1.9.1
+RANKS ?= 2
+VENV := .venv$(if $(filter 1.9.1,$(MXNET)),,-$(MXNET))
+BIN := $(VENV)/bin
+# horovodrun looks for mpirun and python on the PATH.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: train test lint bench setup
+
+train: setup
+	$(BIN)/horovodrun -np $(RANKS) python examples/digits.py $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+setup: $(VENV)/.ready
+
+$(VENV)/.ready: pyproject.toml
+	test -x $(BIN)/pip || { python=$$(sh ci/find_python.sh) && "$$python" -m venv $(VENV); }
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/kvstore-hvd install --mxnet $(MXNET)
+	touch $@

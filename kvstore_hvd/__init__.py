@@ -1,0 +1,26 @@
+"""Importing this package makes `mx.kv.create("horovod")` give a Horovod store. It starts nothing."""
+
+from __future__ import annotations
+
+__all__ = ["DistributedSampler", "Horovod", "create", "join"]
+
+try:
+    import mxnet as _  # noqa: F401
+except Exception as error:  # `kvstore-hvd install` and `doctor` have to run all the same
+    _failure = error
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'kvstore_hvd' has no attribute {name!r}")
+        raise ImportError(
+            f"kvstore_hvd needs MXNet, which cannot be imported ({_failure}). "
+            "Run `kvstore-hvd install`."
+        ) from _failure
+
+else:
+    from kvstore_hvd.frontends import hooks as _hooks
+    from kvstore_hvd.frontends.join import join
+    from kvstore_hvd.frontends.sampler import DistributedSampler
+    from kvstore_hvd.store import Horovod, create
+
+    _hooks.install()

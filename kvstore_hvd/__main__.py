@@ -1,0 +1,3 @@
+from kvstore_hvd.cli import main
+
+main()

@@ -1,0 +1,47 @@
+"""The `kvstore-hvd` command. `install` and `doctor` must work without a working MXNet."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from kvstore_hvd.cli import doctor, install, run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="kvstore-hvd", description="Horovod training for MXNet.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    installer = commands.add_parser("install", help="add MXNet and MPI, and build Horovod for them")
+    installer.add_argument(
+        "--mxnet",
+        choices=install.MXNET_VERSIONS,
+        help=f"the MXNet to use (default: the installed one, else {install.MXNET_VERSIONS[0]})",
+    )
+    installer.add_argument(
+        "--rebuild", action="store_true", help="ignore the installed and the cached Horovod"
+    )
+
+    commands.add_parser("doctor", help="check the installation with a real job on two ranks")
+
+    runner = commands.add_parser("run", help="run an unmodified script with the plugin loaded")
+    runner.add_argument(
+        "--replace",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a store name, such as dist_sync, that shall give the Horovod store; repeatable",
+    )
+    runner.add_argument("script")
+    runner.add_argument("arguments", nargs=argparse.REMAINDER)
+
+    args = parser.parse_args()
+    if args.command == "install":
+        install.install(args.mxnet, args.rebuild)
+    elif args.command == "doctor":
+        sys.exit(doctor.examine())
+    else:
+        # argparse drops a "--" that follows the script's name, but it is the script's.
+        start = len(sys.argv) - len(args.arguments)
+        start -= sys.argv[start - 1] == "--"
+        run.run(args.script, sys.argv[start:], args.replace)

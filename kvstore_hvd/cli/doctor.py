@@ -1,0 +1,126 @@
+"""Names the cause and the remedy of a broken installation."""
+
+from __future__ import annotations
+
+import platform
+import re
+import subprocess
+import sys
+
+from kvstore_hvd.cli import probe
+
+_INSTALL = "Run `kvstore-hvd install`."
+_REBUILD = "Run `kvstore-hvd install --rebuild`."
+_JOB_SECONDS = 120
+_JOB = """
+import kvstore_hvd, mxnet as mx
+kv = mx.kv.create("horovod")
+first, total = mx.nd.zeros(3), mx.nd.zeros(3)
+kv.broadcast("first", mx.nd.ones(3) * (kv.rank + 5), out=first)
+kv.pushpull("total", mx.nd.ones(3) * (kv.rank + 1), out=total)
+found = first.asnumpy().tolist(), total.asnumpy().tolist()
+if found != ([5] * 3, [3] * 3):
+    raise SystemExit(f"The broadcast and the sum gave {found}, not 5 and 3")
+"""
+
+
+class _Findings:
+    def __init__(self) -> None:
+        self.problems = 0
+
+    def good(self, subject: str, text: str) -> None:
+        print(f"ok      {subject}: {text}", flush=True)
+
+    def bad(self, subject: str, cause: str, remedy: str) -> None:
+        self.problems += 1
+        print(f"PROBLEM {subject}: {cause}\n        {remedy}", flush=True)
+
+
+def examine() -> int:
+    """Prints the findings and returns the exit status."""
+    findings = _Findings()
+    findings.good("Python", f"{platform.python_version()} on {platform.machine()}")
+    findings.good("kvstore_hvd", probe.version("kvstore-hvd") or "not installed by pip")
+    _check_numpy(findings)
+    mxnet_version = _check_mxnet(findings)
+    controllers = _check_horovod(findings, mxnet_version) if mxnet_version else []
+    if controllers != ["Gloo"]:
+        _check_mpi(findings)
+    if not findings.problems:
+        for controller in controllers:
+            _check_job(findings, controller)
+    return 1 if findings.problems else 0
+
+
+def _check_numpy(findings: _Findings) -> None:
+    version = probe.version("numpy")
+    if version is None:
+        findings.bad("NumPy", "it is not installed", _INSTALL)
+    elif [int(part) for part in re.findall(r"\d+", version)[:2]] >= [1, 24]:
+        findings.bad("NumPy", f"{version} is too new for MXNet", 'Run `pip install "numpy<1.24"`.')
+    else:
+        findings.good("NumPy", version)
+
+
+def _check_mxnet(findings: _Findings) -> str | None:
+    mxnet = probe.mxnet()
+    if mxnet.failure:
+        findings.bad("MXNet", f"it cannot be imported: {mxnet.failure}", _INSTALL)
+        return None
+    findings.good("MXNet", f"{mxnet.facts['version']}, {'CUDA' if mxnet.facts['cuda'] else 'CPU'}")
+    return mxnet.facts["version"]
+
+
+def _check_horovod(findings: _Findings, mxnet_version: str) -> list[str]:
+    built_for = probe.horovod_frameworks().get("mxnet")
+    if probe.package_folder("horovod") is None:
+        findings.bad("Horovod", "it is not installed", _INSTALL)
+    elif built_for is None:
+        findings.bad("Horovod", "it was built without its MXNet extension", _INSTALL)
+    elif built_for != mxnet_version:
+        findings.bad("Horovod", f"it was built for MXNet {built_for}, not {mxnet_version}", _INSTALL)
+    elif (horovod := probe.horovod()).failure:
+        findings.bad("Horovod", f"its MXNet extension does not load: {horovod.failure}", _REBUILD)
+    else:
+        built = horovod.facts["built"]
+        findings.good(
+            "Horovod", f"{horovod.facts['version']}, for MXNet {built_for} with {', '.join(built)}"
+        )
+        return [controller for controller in ("MPI", "Gloo") if controller in built]
+    return []
+
+
+def _check_mpi(findings: _Findings) -> None:
+    mpirun = probe.program("mpirun")
+    if mpirun is None:
+        findings.bad("MPI", "there is no mpirun on the PATH", _INSTALL)
+    elif (mpi4py := probe.mpi4py()).failure:
+        findings.bad("MPI", f"mpi4py cannot be imported: {mpi4py.failure}", _INSTALL)
+    else:
+        banner = subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout
+        findings.good("MPI", f"{banner.partition(chr(10))[0]}, mpi4py {mpi4py.facts['version']}")
+
+
+def _check_job(findings: _Findings, controller: str) -> None:
+    subject = f"2 ranks under {controller}"
+    launcher = [sys.executable, "-m", "horovod.runner.launch", "-np", "2", f"--{controller.lower()}"]
+    job = subprocess.run(
+        ["timeout", "--kill-after=5", str(_JOB_SECONDS), *launcher, sys.executable, "-c", _JOB],
+        env=probe.environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    if job.returncode == 0:
+        findings.good(subject, "a broadcast and a sum are right")
+        return
+    print("\n".join(job.stdout.splitlines()[-30:]))
+    if job.returncode == 124:
+        remedy = "Check that this host's name resolves, and that no firewall blocks loopback."
+        findings.bad(subject, f"the job did not end in {_JOB_SECONDS} s", remedy)
+    elif re.search(r"signal \d+|Segmentation fault|Exit code: (13[2-9]|-\d)", job.stdout):
+        cause = "a rank crashed, as when Horovod was compiled against another MXNet or MPI"
+        findings.bad(subject, cause, _REBUILD)
+    else:
+        findings.bad(subject, "the job failed with the output above", _REBUILD)

@@ -1,0 +1,98 @@
+"""Looks at the installed packages from child processes, since a broken one may crash."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from importlib import invalidate_caches, metadata, util
+from pathlib import Path
+from typing import Any
+
+_MXNET = """
+import mxnet
+facts = {"version": mxnet.__version__, "folder": mxnet.__path__[0],
+         "cuda": mxnet.runtime.Features().is_enabled("CUDA")}
+"""
+_HOROVOD = """
+import horovod, horovod.mxnet as hvd
+built = {"MPI": hvd.mpi_built(), "Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built()}
+facts = {"version": horovod.__version__, "built": [name for name in built if built[name]]}
+"""
+_MPI4PY = """
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+facts = {"version": mpi4py.__version__}
+"""
+
+
+@dataclass
+class Report:
+    facts: dict[str, Any]
+    failure: str = ""
+
+
+def mxnet() -> Report:
+    return _ask(_MXNET)
+
+
+def horovod() -> Report:
+    return _ask(_HOROVOD)
+
+
+def mpi4py() -> Report:
+    return _ask(_MPI4PY)
+
+
+def horovod_frameworks() -> dict[str, str]:
+    """The framework versions that the installed Horovod was built for."""
+    folder = package_folder("horovod")
+    if folder is None or not (folder / "metadata.json").exists():
+        return {}
+    return json.loads((folder / "metadata.json").read_text())
+
+
+def package_folder(name: str) -> Path | None:
+    invalidate_caches()
+    spec = util.find_spec(name)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def version(distribution: str) -> str | None:
+    invalidate_caches()
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def environment() -> dict[str, str]:
+    """This process's variables, as they would be with its environment activated."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+    return {**os.environ, "PATH": path}
+
+
+def program(name: str) -> str | None:
+    return shutil.which(name, path=environment()["PATH"])
+
+
+def _ask(code: str) -> Report:
+    child = subprocess.run(
+        [sys.executable, "-c", f"{code}\nimport json; print(); print(json.dumps(facts))"],
+        env=environment(),
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if child.returncode == 0:
+        return Report(json.loads(child.stdout.splitlines()[-1]))
+    if child.returncode < 0:
+        return Report({}, f"it crashes with {signal.Signals(-child.returncode).name}")
+    lines = child.stderr.strip().splitlines() or [f"exit status {child.returncode}"]
+    return Report({}, next((line for line in reversed(lines) if "Error" in line), lines[-1]))

@@ -1,0 +1,1 @@
+"""Starting, tuning and ending the job, and collectives over one process set."""

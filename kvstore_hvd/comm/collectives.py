@@ -1,0 +1,171 @@
+"""Keyless collectives on users' arrays: checked across ranks, blocking, and safe for any shape."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from kvstore_hvd import compat
+from kvstore_hvd.comm.group import DTYPES, Group, Landing, check_whole_size
+from kvstore_hvd.comm.meeting import meet
+from kvstore_hvd.plans.layout import end_to_end, even_spans
+
+_OPS = {"sum": "Sum", "mean": "Sum", "min": "Min", "max": "Max", "prod": "Product"}
+
+
+def dtype_name(array: NDArray) -> str:
+    return np.dtype(array.dtype).name
+
+
+def flat_copy(array: NDArray, length: int | None = None) -> NDArray:
+    """The values in a new flat buffer in the default layout, followed by zeros up to `length`."""
+    if length is None or length == array.size:
+        flat = mx.nd.empty(array.size, array.context, array.dtype)
+    else:
+        flat = mx.nd.zeros(length, array.context, array.dtype)
+    if array.size:
+        array.copyto(flat[: array.size].reshape(array.shape))
+    return flat
+
+
+@compat.untracked()
+def allreduce(group: Group, value: NDArray, op: str) -> NDArray:
+    array, op = _checked("allreduce", value), _checked_op("allreduce", op, _OPS, value)
+    meet(group, "kv.allreduce()", shape=array.shape, dtype=dtype_name(array), op=op)
+    return compat.like(reduce_unchecked(group, array, "allreduce", op), value)
+
+
+def reduce_unchecked(group: Group, array: NDArray, name: str, op: str = "sum") -> NDArray:
+    if not array.size:
+        return _nothing(array, array.shape)
+    flat = flat_copy(array)
+    group.allreduce(flat, name, _OPS[op])
+    group.wait(flat, name)
+    return (flat / group.size if op == "mean" else flat).reshape(array.shape)
+
+
+@compat.untracked()
+def allgather(group: Group, value: NDArray) -> NDArray:
+    array = _checked("allgather", value, rows=True)
+    meet(group, "kv.allgather()", **_row_facts(array))
+    rows = group.gather_counts(array.shape[0])
+    return compat.like(gather_unchecked(group, array, rows, "allgather"), value)
+
+
+def gather_unchecked(group: Group, array: NDArray, rows: Sequence[int], name: str) -> NDArray:
+    shape = (sum(rows), *array.shape[1:])
+    if not math.prod(shape):
+        return _nothing(array, shape)
+    counts = [count * math.prod(shape[1:]) for count in rows]
+    sent = [max(count, 1) for count in counts]
+    check_whole_size("allgather", sum(sent) * np.dtype(array.dtype).itemsize)
+    landing = Landing(mx.nd.empty(sum(sent), array.context, array.dtype))
+    group.allgather_into(flat_copy(array, sent[group.rank]), landing, name)
+    group.wait(landing.array, name)
+    return _without_padding(landing.array, counts, sent).reshape(shape)
+
+
+@compat.untracked()
+def reducescatter(group: Group, value: NDArray, op: str) -> NDArray:
+    array = _checked("reducescatter", value, rows=True)
+    op = _checked_op("reducescatter", op, ("sum", "mean"), value)
+    meet(group, "kv.reducescatter()", shape=array.shape, dtype=dtype_name(array), op=op)
+    rows, width = array.shape[0], math.prod(array.shape[1:])
+    check_whole_size("reducescatter", array.size * np.dtype(array.dtype).itemsize)
+    start, stop = even_spans(rows, group.size)[group.rank]
+    shape = (stop - start, *array.shape[1:])
+    if array.size:
+        padded_rows = max(rows, group.size)
+        matrix = flat_copy(array, padded_rows * width).reshape((padded_rows, width))
+        landing = Landing(mx.nd.empty((max(shape[0], 1), width), array.context, array.dtype))
+        group.reducescatter_into(matrix, landing, "reducescatter")
+        group.wait(landing.array, "reducescatter")
+    if not math.prod(shape):
+        return compat.like(_nothing(array, shape), value)
+    part = landing.array / group.size if op == "mean" else landing.array
+    return compat.like(part.reshape(shape), value)
+
+
+@compat.untracked()
+def alltoall(group: Group, value: NDArray, splits: Any) -> NDArray:
+    array = _checked("alltoall", value, rows=True)
+    rows, width = array.shape[0], math.prod(array.shape[1:])
+    own = _row_splits(splits, rows, group.size)
+    meet(group, "kv.alltoall()", **_row_facts(array))
+    plans = group.gather_objects((rows, own))
+    for rank, (held, counts) in enumerate(plans):
+        if len(counts) != group.size or sum(counts) != held or min(counts) < 0:
+            raise ValueError(
+                f"alltoall: rank {rank} cannot send its {held} rows as {counts}. Give splits: "
+                f"{group.size} counts, none negative, that add up to the number of rows."
+            )
+    table = np.array([counts for _, counts in plans], dtype="int64") * width
+    busiest = max(table.sum(0).max(), table.sum(1).max()) + group.size
+    check_whole_size("alltoall", int(busiest) * np.dtype(array.dtype).itemsize)
+    outgoing, incoming = table[group.rank].tolist(), table[:, group.rank].tolist()
+    # One spare element to each rank, since Horovod cannot send or receive an empty array.
+    padded = mx.nd.zeros(array.size + group.size, array.context, array.dtype)
+    flat = flat_copy(array, max(array.size, 1))
+    for rank, (start, stop) in enumerate(end_to_end(outgoing)):
+        if start < stop:
+            flat[start:stop].copyto(padded[start + rank : stop + rank])
+    received = group.alltoall(padded, [count + 1 for count in outgoing], "alltoall")
+    shape = (sum(counts[group.rank] for _, counts in plans), *array.shape[1:])
+    if not math.prod(shape):
+        return compat.like(_nothing(array, shape), value)
+    exact = _without_padding(received, incoming, [count + 1 for count in incoming])
+    return compat.like(exact.reshape(shape), value)
+
+
+def _row_splits(splits: Any, rows: int, size: int) -> list[int]:
+    if splits is None:
+        return [rows // size] * size
+    counts = splits.asnumpy().tolist() if isinstance(splits, NDArray) else splits
+    try:
+        return [int(c) if isinstance(c, float) and c.is_integer() else operator.index(c) for c in counts]
+    except TypeError:
+        raise TypeError(f"alltoall: splits must be whole numbers of rows, not {splits}.") from None
+
+
+def _without_padding(flat: NDArray, counts: list[int], padded: list[int]) -> NDArray:
+    if counts == padded:
+        return flat
+    exact = mx.nd.empty(sum(counts), flat.context, flat.dtype)
+    for (start, stop), (source, _) in zip(end_to_end(counts), end_to_end(padded)):
+        if start < stop:
+            flat[source : source + stop - start].copyto(exact[start:stop])
+    return exact
+
+
+def _nothing(model: NDArray, shape: tuple[int, ...]) -> NDArray:
+    with mx.np_shape(True):  # otherwise 0 means "unknown"
+        return mx.nd.empty(shape, model.context, model.dtype)
+
+
+def _row_facts(array: NDArray) -> dict[str, Any]:
+    return {"the shape of a row": array.shape[1:], "dtype": dtype_name(array)}
+
+
+def _checked(call: str, value: Any, rows: bool = False) -> NDArray:
+    if not isinstance(value, NDArray) or value.stype != "default":
+        raise TypeError(f"{call} takes a dense MXNet array, not {type(value).__name__}.")
+    if dtype_name(value) not in DTYPES:
+        raise TypeError(f"{call} cannot send {dtype_name(value)}. Cast to one of {DTYPES}.")
+    if rows and not value.shape:
+        raise ValueError(f"{call} works on rows, and a 0-d array has none. Reshape it to (1,).")
+    return compat.legacy(value)
+
+
+def _checked_op(call: str, op: str, valid: Any, value: NDArray) -> str:
+    name = str(op).strip().lower()
+    if name not in valid:
+        raise ValueError(f"{call}: op must be one of {', '.join(valid)}, not {op!r}.")
+    if name == "mean" and not dtype_name(value).startswith("float"):
+        raise TypeError(f"{call}: the mean of {dtype_name(value)} would be cut. Cast to a float.")
+    return name

@@ -1,0 +1,207 @@
+"""Horovod's collectives over one process set, on flat buffers that the plugin owns.
+
+Users' arrays never reach Horovod: they may be 0-d, empty, sparse or in an MKLDNN layout, and it
+mishandles all four. A name may be in flight only once, so each name either belongs to one
+buffer, whose uses MXNet orders, or is waited for before it is used again.
+"""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import pickle
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import mxnet as mx
+import numpy as np
+from mxnet.base import _LIB, c_str, check_call
+from mxnet.ndarray import NDArray
+
+from kvstore_hvd.comm.ledger import NAME_PREFIX, Ledger
+from kvstore_hvd.comm.library import horovod
+from kvstore_hvd.plans.layout import end_to_end
+from kvstore_hvd.plans.stalls import Ranks
+
+DTYPES = ("float16", "float32", "float64", "uint8", "int8", "int32", "int64")
+# MPI allocates a temporary as large as the message. Up to here malloc recycles it, where a
+# larger one faults in fresh pages each time. It also keeps Horovod's 32-bit counts safe.
+_PIECE_BYTES = 16 << 20
+# Collectives that cannot go in pieces: Gloo's byte offsets are 32-bit.
+MAX_WHOLE_BYTES = 2**31 - 1
+
+
+@dataclass
+class Traffic:
+    steps: int = 0
+    collectives: int = 0
+    bytes_sent: int = 0
+
+
+class Landing:
+    """The output of a queued gather or scatter. Horovod holds only a raw pointer to it."""
+
+    def __init__(self, array: NDArray) -> None:
+        self.array = array
+
+    def __del__(self) -> None:
+        self.array.wait_to_read()
+
+
+def byte_size(array: NDArray) -> int:
+    return array.size * np.dtype(array.dtype).itemsize
+
+
+def check_whole_size(what: str, size: int) -> None:
+    if size > MAX_WHOLE_BYTES:
+        raise ValueError(
+            f"{what} would move {size:,} bytes at once, and Horovod's limit is "
+            f"{MAX_WHOLE_BYTES:,}. Split the array into smaller ones."
+        )
+
+
+class Group:
+    def __init__(self, ranks: Ranks, process_set: Any, ledger: Ledger, one_host: bool) -> None:
+        self.ranks = ranks
+        self.rank = ranks.index(ledger.rank)
+        self.size = len(ranks)
+        self.one_host = one_host
+        self.ledger = ledger
+        self.traffic = Traffic()
+        self.services: dict[str, Callable[[], Any]] = {}
+        self._set = process_set
+        self._numbers: Counter[str] = Counter()
+        self._host_buffers: dict[tuple[str, int], tuple[NDArray, np.ndarray]] = {}
+
+    def with_own_traffic(self) -> Group:
+        twin = copy.copy(self)
+        twin.traffic = Traffic()
+        return twin
+
+    def next_number(self, kind: str) -> int:
+        """Numbers that agree across ranks, as long as all make their `kind`s in the same order."""
+        self._numbers[kind] += 1
+        return self._numbers[kind] - 1
+
+    def allreduce(self, flat: NDArray, name: str, op: str = "Sum", priority: int = 0) -> None:
+        """In place and asynchronous."""
+        hvd = horovod()
+        for piece, piece_name in self._pieces(flat, name):
+            hvd.allreduce_(
+                piece,
+                name=self._enter(piece_name, "allreduce", byte_size(piece)),
+                op=getattr(hvd, op),
+                priority=priority,
+                process_set=self._set,
+            )
+
+    def broadcast(self, flat: NDArray, root: int, name: str) -> None:
+        """In place and asynchronous."""
+        for piece, piece_name in self._pieces(flat, name):
+            sent = byte_size(piece) if root == self.rank else 0
+            tag = self._enter(piece_name, "broadcast", sent)
+            horovod().broadcast_(piece, self.ranks[root], name=tag, process_set=self._set)
+
+    def allgather_into(self, flat: NDArray, landing: Landing, name: str) -> None:
+        """Asynchronous. The Python binding's form blocks and allocates, which triples the time."""
+        self._into("allgather", flat, landing, name)
+
+    def reducescatter_into(self, flat: NDArray, landing: Landing, name: str) -> None:
+        """Asynchronous."""
+        unscaled = ctypes.c_double(1)
+        self._into("reducescatter", flat, landing, name, horovod().Sum, unscaled, unscaled)
+
+    def allgather(self, flat: NDArray, name: str) -> NDArray:
+        """Blocks. For lengths that the ranks do not know of each other; none may be zero."""
+        if self.size == 1:
+            return flat
+        tag = self._enter(name, "allgather", byte_size(flat))
+        return horovod().allgather(flat, name=tag, process_set=self._set)
+
+    def alltoall(self, flat: NDArray, counts: list[int], name: str) -> NDArray:
+        """Blocks."""
+        if self.size == 1:
+            return flat
+        tag = self._enter(name, "alltoall", byte_size(flat))
+        return horovod().alltoall(flat, counts, name=tag, process_set=self._set)[0]
+
+    def sum_numbers(
+        self, numbers: Any, name: str, meanwhile: Callable[[], None] | None = None
+    ) -> np.ndarray:
+        """Blocks, but not behind MXNet's computations: the numbers never pass through an operator."""
+        if self.size == 1:
+            return np.array(numbers, dtype="float64")
+        key = name, len(numbers)
+        if key not in self._host_buffers:
+            self._host_buffers[key] = _host_buffer(len(numbers))
+        buffer, memory = self._host_buffers[key]
+        memory[:] = numbers
+        self.allreduce(buffer, name)
+        if meanwhile:
+            meanwhile()
+        self.wait(buffer, name)
+        return memory.copy()
+
+    def gather_counts(self, count: int) -> list[int]:
+        one_hot = np.zeros(self.size)
+        one_hot[self.rank] = count
+        return [int(count) for count in self.sum_numbers(one_hot, "lengths")]
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        lengths = self.gather_counts(len(data))
+        check_whole_size("Gathering these objects", sum(lengths))
+        gathered = self.allgather(_from_bytes(data), "objects").asnumpy()
+        return [pickle.loads(gathered[start:stop].data) for start, stop in end_to_end(lengths)]
+
+    def broadcast_object(self, value: Any, root: int) -> Any:
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if root == self.rank else b""
+        length = self.gather_counts(len(data))[root]
+        check_whole_size("Broadcasting this object", length)
+        flat = _from_bytes(data) if data else mx.nd.empty(length, mx.cpu(), "uint8")
+        self.broadcast(flat, root, "object")
+        self.wait(flat, "object")
+        return pickle.loads(flat.asnumpy().data)
+
+    def wait(self, array: NDArray, name: str) -> None:
+        self.ledger.wait(array, name)
+
+    def _pieces(self, flat: NDArray, name: str) -> list[tuple[NDArray, str]]:
+        if self.size == 1:
+            return []
+        size, most = flat.size, _PIECE_BYTES // np.dtype(flat.dtype).itemsize
+        if size <= most:
+            return [(flat, name)]
+        starts = range(0, size, most)
+        return [(flat[start : start + most], f"{name}[{start}:]") for start in starts]
+
+    def _into(self, operation: str, flat: NDArray, landing: Landing, name: str, *rest: Any) -> None:
+        if self.size == 1:
+            flat.copyto(landing.array)
+            return
+        check_whole_size(name, max(byte_size(flat), byte_size(landing.array)))
+        entry = getattr(horovod().mpi_ops.MPI_MXNET_LIB_CTYPES, f"horovod_mxnet_{operation}_async")
+        tag = c_str(self._enter(name, operation, byte_size(flat)))
+        source, target = ctypes.byref(flat.handle), ctypes.byref(landing.array.handle)
+        priority, tensors = 0, 1
+        process_set = ctypes.c_int(self._set.process_set_id)
+        check_call(entry(source, target, tag, priority, process_set, tensors, *rest))
+
+    def _enter(self, name: str, operation: str, sent: int) -> str:
+        self.traffic.collectives += 1
+        self.traffic.bytes_sent += sent
+        self.ledger.record(self.ranks, name, f" ({operation}, {sent} bytes)")
+        return NAME_PREFIX + name
+
+
+def _from_bytes(data: bytes) -> NDArray:
+    return mx.nd.array(np.frombuffer(data, "uint8"), mx.cpu(), "uint8")
+
+
+def _host_buffer(length: int) -> tuple[NDArray, np.ndarray]:
+    buffer = mx.nd.zeros(length, mx.cpu(), "float64")
+    buffer.wait_to_read()
+    pointer = ctypes.POINTER(ctypes.c_double)()
+    check_call(_LIB.MXNDArrayGetData(buffer.handle, ctypes.byref(pointer)))
+    return buffer, np.ctypeslib.as_array(pointer, (length,))

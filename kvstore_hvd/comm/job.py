@@ -1,0 +1,202 @@
+"""The life of Horovod in this process: its start, its process sets and an orderly end."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import itertools
+import os
+import socket
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import mxnet as mx
+
+from kvstore_hvd.comm import meeting, tuning, watchdog
+from kvstore_hvd.comm.board import Board, GlooBoard, MpiBoard
+from kvstore_hvd.comm.group import Group
+from kvstore_hvd.comm.ledger import Ledger
+from kvstore_hvd.comm.library import horovod, mpi
+from kvstore_hvd.options import DEFAULT_TIMEOUT, Options
+from kvstore_hvd.plans.stalls import Ranks
+
+_DYNAMIC = "HOROVOD_DYNAMIC_PROCESS_SETS"
+_generation = itertools.count()
+_job: Job | None = None
+
+
+def current() -> Job:
+    if _job is None:
+        raise RuntimeError("Horovod has been shut down. Create the store again.")
+    return _job
+
+
+def enter(options: Options, comm: Any = None) -> Group:
+    """Starts the job if need be, and returns the group of `comm`, or of all ranks."""
+    global _job
+    if comm is not None and not (_under_mpi() and isinstance(comm, mpi().Intracomm) and comm):
+        raise TypeError("comm must be an mpi4py communicator, in a job that MPI launched.")
+    if _job is None:
+        _job = Job(options.timeout or DEFAULT_TIMEOUT, comm)
+    if options.timeout and _job.watchdog:
+        _job.watchdog.timeout = options.timeout
+    if options.log is not None:
+        _job.ledger.verbose = options.log
+    return _job.world if comm is None else _job.group_of(comm)
+
+
+class Job:
+    def __init__(self, timeout: float, comm: Any) -> None:
+        hvd = horovod()
+        self._started_here = not hvd.is_initialized()
+        self._init_comm = comm
+        if self._started_here:
+            tuning.set_defaults(timeout)
+            with watchdog.deadline(timeout):
+                if _under_mpi():
+                    _start_mpi()
+                self._start_horovod()
+        self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
+        self.ledger = Ledger(hvd.rank())
+        ranks = tuple(range(hvd.size()))
+        self.world = Group(ranks, hvd.global_process_set, self.ledger, self.local_size == len(ranks))
+        self._groups = {ranks: self.world}
+        self._process_sets = {ranks: hvd.global_process_set}
+        self.watchdog: watchdog.Watchdog | None = None
+
+        host = socket.gethostname()
+        mpi_rank = mpi().COMM_WORLD.rank if hvd.mpi_enabled() else None
+        with watchdog.deadline(timeout):
+            places = self.world.gather_objects((host, os.sched_getaffinity(0), mpi_rank))
+        self._hosts = [place[0] for place in places]
+        self._mpi_ranks = [place[2] for place in places]
+        self.cores = tuning.CoreShare([place[1] for place in places if place[0] == host])
+        self.cores.apply(mx.cpu())
+        if len(ranks) > 1:
+            self._guard(timeout)
+
+        # Every hvd.init() registers a shutdown that runs before MXNet has drained its queue,
+        # and one rank's shutdown stops all. All routes to it pass through this entry point.
+        self._entries = hvd.mpi_ops._basics.MPI_LIB_CTYPES
+        self._stop_horovod = self._entries.horovod_shutdown
+        self._entries.horovod_shutdown = self._end
+
+    def group(self, ranks: Ranks) -> Group:
+        """A group that this rank is in, and that `add_groups` has made."""
+        if ranks not in self._groups:
+            one_host = len({self._hosts[rank] for rank in ranks}) == 1
+            process_set = self._process_sets[ranks] if len(ranks) > 1 else None
+            self._groups[ranks] = Group(ranks, process_set, self.ledger, one_host)
+        return self._groups[ranks]
+
+    def split(self, parent: Group, color: Any) -> Group | None:
+        meeting.meet(self.world, "kv.split()")
+        choices = self.world.gather_objects((parent.ranks, color))
+        same = [rank for rank, choice in enumerate(choices) if choice == (parent.ranks, color)]
+        self._add([] if color is None else [tuple(same)])
+        return None if color is None else self.group(tuple(same))
+
+    def add_groups(self, what: str, wanted: Iterable[Ranks]) -> None:
+        """Horovod needs every rank of the job for this, also those in none of the groups."""
+        meeting.meet(self.world, what)
+        self._add(wanted)
+
+    def group_of(self, comm: Any) -> Group:
+        members = mpi().Group.Translate_ranks(comm.group, None, mpi().COMM_WORLD.group)
+        if members == self._mpi_ranks:
+            return self.world
+        ranks = tuple(self._mpi_ranks.index(m) for m in members if m in self._mpi_ranks)
+        if len(ranks) != len(members) or list(ranks) != sorted(ranks):
+            raise ValueError(
+                "Horovod is running already, so comm must hold a subset of its ranks, in order. "
+                "Make create(comm=...) the first use of Horovod in the process."
+            )
+        self.add_groups("create(comm=...)", [ranks])
+        return self.group(ranks)
+
+    def _add(self, wanted: Iterable[Ranks]) -> None:
+        hvd = horovod()
+        everyones = {ranks for own in self.world.gather_objects(list(wanted)) for ranks in own}
+        for set_id, members in hvd.mpi_ops._basics._get_process_set_ids_and_ranks().items():
+            self._process_sets.setdefault(tuple(members), hvd.mpi_ops._temp_process_set_object(set_id))
+        for ranks in sorted(everyones - self._process_sets.keys()):
+            if len(ranks) > 1:
+                self._allow_process_sets()
+                self._process_sets[ranks] = hvd.add_process_set(list(ranks))
+
+    def _allow_process_sets(self) -> None:
+        """Restarts Horovod with dynamic process sets, which would slow a job that never splits."""
+        if os.environ.get(_DYNAMIC, "0").strip() not in ("", "0"):
+            return
+        # Horovod crashes on a second start if both of its tunable settings are fixed.
+        fixed = {"HOROVOD_CYCLE_TIME", "HOROVOD_FUSION_THRESHOLD"} <= os.environ.keys()
+        if fixed or not self._started_here or _DYNAMIC in os.environ:
+            raise RuntimeError(
+                "Subsets of ranks need Horovod's dynamic process sets. They cannot be turned on "
+                "after the script's own hvd.init(), or with HOROVOD_CYCLE_TIME set. "
+                f"Start the job with {_DYNAMIC}=1."
+            )
+        mx.nd.waitall()
+        meeting.meet(self.world, "the first split")
+        self._stop_horovod()
+        os.environ[_DYNAMIC] = "1"
+        self._start_horovod()
+
+    def _start_horovod(self) -> None:
+        with tuning.polite_threads():
+            horovod().init(self._init_comm)
+
+    def _guard(self, timeout: float) -> None:
+        rank, size = self.ledger.rank, self.world.size
+        sys.excepthook = lambda _kind, error, _trace: watchdog.abort_for(rank, error)
+        board: Board
+        if not horovod().mpi_enabled():
+            board = GlooBoard(rank, size, next(_generation))
+        elif horovod().mpi_threads_supported():
+            world = mpi().COMM_WORLD
+            board = MpiBoard(world.Create_group(world.group.Incl(self._mpi_ranks)))
+        else:
+            watchdog.say("This MPI runs without MPI_THREAD_MULTIPLE, so stalls go unreported.")
+            return
+        self.ledger.count_users_calls()
+        self.watchdog = watchdog.Watchdog(self.ledger, size, board, timeout)
+
+    def _end(self) -> None:
+        global _job
+        try:
+            # Set if the script died under an excepthook of its own.
+            died = getattr(sys, "last_value", None)
+            if died and self.world.size > 1:
+                watchdog.abort_for(self.ledger.rank, died)
+            if self.watchdog:
+                self.watchdog.finish()
+            else:
+                mx.nd.waitall()
+        except BaseException as error:
+            watchdog.abort_for(self.ledger.rank, error)
+        _job = None
+        self.ledger.close()
+        self._entries.horovod_shutdown = self._stop_horovod
+        self._stop_horovod()
+
+
+def _under_mpi() -> bool:
+    return horovod().mpi_built() and os.environ.get("HOROVOD_CONTROLLER", "").lower() != "gloo"
+
+
+def _start_mpi() -> None:
+    """Horovod ends an MPI that it started itself, which would rule out its restart."""
+    if mpi().Is_initialized():
+        return
+    single = os.environ.get("HOROVOD_MPI_THREADS_DISABLE", "0").strip() not in ("", "0")
+    level = mpi().THREAD_SINGLE if single else mpi().THREAD_MULTIPLE
+    # Through ctypes, which releases the GIL, and from the very library that Horovod uses.
+    entries = horovod().mpi_ops._basics.MPI_LIB_CTYPES
+    entries.MPI_Init_thread(None, None, level, ctypes.byref(ctypes.c_int()))
+    if not mpi().Is_initialized():
+        raise RuntimeError(
+            "mpi4py and Horovod use different MPI libraries. "
+            "Run `pip install --force-reinstall --no-binary mpi4py mpi4py`."
+        )
+    atexit.register(lambda: mpi().Is_finalized() or mpi().Finalize())

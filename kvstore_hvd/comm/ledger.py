@@ -1,0 +1,72 @@
+"""The record of this rank's collectives, from which the watchdog tells who is late."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections import Counter
+from typing import Any, Callable
+
+from mxnet.ndarray import NDArray
+
+from kvstore_hvd.comm.library import horovod
+from kvstore_hvd.plans.stalls import Ranks
+
+NAME_PREFIX = "kv."
+# The position of the process set among the arguments of each of Horovod's C entry points.
+_SET_ARGUMENT = {"allreduce": 8, "allgather": 4, "broadcast": 5, "alltoall": 6, "reducescatter": 4}
+
+
+class Ledger:
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.verbose = False
+        self.occasions: dict[Ranks, str] = {}
+        self.blocked: tuple[str, float] | None = None
+        self._counts: Counter[tuple[Ranks, str]] = Counter()
+        self._lock = threading.Lock()  # backward functions run on threads of their own
+        self._originals: dict[str, Any] = {}
+
+    def record(self, ranks: Ranks, name: str, detail: str = "") -> None:
+        with self._lock:
+            self._counts[ranks, name] += 1
+        if self.verbose:
+            sys.stderr.write(f"kvstore_hvd rank {self.rank}: {name}{detail}\n")
+
+    def counts(self) -> dict[tuple[Ranks, str], int]:
+        with self._lock:
+            return dict(self._counts)
+
+    def wait(self, array: NDArray, name: str) -> None:
+        self.blocked = name, time.monotonic()
+        try:
+            array.wait_to_read()
+        finally:
+            self.blocked = None
+
+    def count_users_calls(self) -> None:
+        """A rank that has ended keeps Horovod alive for the others, so that a lone call of the
+        user's own would wait for ever unless it is counted too."""
+        entries = horovod().mpi_ops.MPI_MXNET_LIB_CTYPES
+        for operation in _SET_ARGUMENT:
+            entry = f"horovod_mxnet_{operation}_async"
+            self._originals[entry] = getattr(entries, entry)
+            setattr(entries, entry, self._counting(operation, self._originals[entry]))
+
+    def close(self) -> None:
+        for entry, original in self._originals.items():
+            setattr(horovod().mpi_ops.MPI_MXNET_LIB_CTYPES, entry, original)
+
+    def _counting(self, operation: str, entry: Callable[..., int]) -> Callable[..., int]:
+        prefix = NAME_PREFIX.encode()
+
+        def counted(*arguments: Any) -> int:
+            name = getattr(arguments[2], "value", None) or b""
+            if not name.startswith(prefix):
+                sets = horovod().mpi_ops._basics._get_process_set_ids_and_ranks()
+                ranks = tuple(sets.get(arguments[_SET_ARGUMENT[operation]].value, ()))
+                self.record(ranks, f"the script's own hvd.{operation}")
+            return entry(*arguments)
+
+        return counted

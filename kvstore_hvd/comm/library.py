@@ -1,0 +1,38 @@
+"""Horovod and mpi4py, imported on first use so that the plugin loads without them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+_REMEDY = "Run `kvstore-hvd install` to build it; `kvstore-hvd doctor` says more."
+
+
+@functools.cache
+def horovod() -> Any:
+    try:
+        import horovod.mxnet as hvd
+    except Exception as error:  # a bad build raises ImportError, OSError or Horovod's own class
+        raise ImportError(
+            f"The Horovod store needs Horovod with its MXNet extension ({error}). {_REMEDY}"
+        ) from error
+    return hvd
+
+
+@functools.cache
+def mpi() -> Any:
+    try:
+        import mpi4py
+
+        # The import would start MPI with the GIL held, where no timer could report a stall.
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ImportError(f"Under MPI the Horovod store needs mpi4py ({error}). {_REMEDY}") from error
+    return MPI
+
+
+def rendezvous_client() -> Any:
+    from horovod.runner.http import http_client
+
+    return http_client

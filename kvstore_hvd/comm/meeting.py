@@ -1,0 +1,151 @@
+"""The header: one tiny allreduce, under one name, that opens everything ranks do together.
+
+Because every occasion shares that name, ranks that are in different calls still meet, and learn
+at once that they differ. Usually the sum of their digests shows that they agree, and that is all.
+If not, they exchange notes, and there are three ways to go on:
+
+- a rank has a *request*, such as "I have loaded new weights": all serve it, then try again;
+- a rank has run out of data and *follows*: it is told what the others are doing;
+- the ranks disagree: all raise the same error.
+"""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections.abc import Sequence
+from typing import Any, Callable, NamedTuple
+
+import numpy as np
+
+from kvstore_hvd.comm.group import Group
+from kvstore_hvd.plans.stalls import MEETING, name_ranks, remedy
+
+Facts = dict[str, Any]
+_NUMBERS = 2
+
+
+class Note(NamedTuple):
+    what: str
+    facts: Facts
+    service: str | None = None  # makes the note a request, with `facts` as its content
+    order: Any = None  # what a follower needs to take part; None if it cannot
+
+
+class Outcome(NamedTuple):
+    sums: np.ndarray
+    note: Note
+    leader: int | None = None  # the first rank with data, if any rank follows
+
+
+def meet(group: Group, what: str, **facts: Any) -> None:
+    """Returns once all ranks are here with the same facts."""
+    attend(group, lambda: Note(what, facts))
+
+
+def attend(
+    group: Group,
+    note: Callable[[], Note],
+    numbers: Sequence[float] = (0,) * _NUMBERS,
+    meanwhile: Callable[[], None] | None = None,
+) -> Outcome:
+    """Like `meet`, and sums `numbers`. The note is written anew after each request served."""
+    while True:
+        own = note()
+        sums, notes = _exchange(group, own, numbers, meanwhile)
+        if notes is None:
+            return Outcome(sums, own)
+        if not _serve(group, notes):
+            return _settle(group, sums, notes)
+
+
+def follow(group: Group) -> Outcome | None:
+    """Takes part in the others' next occasion. None once all ranks follow."""
+    while True:
+        sums, notes = _exchange(group, None, (0,) * _NUMBERS)
+        if not notes:
+            return None
+        if not _serve(group, notes):
+            return _settle(group, sums, notes)
+
+
+def offer(group: Group, service: str, method: Callable[[dict[int, Facts]], None]) -> None:
+    """`method` will run on all ranks together, with the request of each rank that made one."""
+    group.services[service] = weakref.WeakMethod(method)
+
+
+def request(group: Group, what: str, service: str, content: Facts) -> None:
+    """Has all ranks run a service, in whichever meeting they come to next."""
+    note = Note(what, content, service)
+    notes = _exchange(group, note, (0,) * _NUMBERS)[1]
+    _serve(group, notes or dict.fromkeys(range(group.size), note))
+
+
+def fail_together(group: Group, problem: Exception | None) -> None:
+    """Raises the first rank's problem on every rank. All must have met just before."""
+    for found in group.gather_objects(problem):
+        if found is not None:
+            raise found from problem
+
+
+def _exchange(
+    group: Group,
+    note: Note | None,
+    numbers: Sequence[float],
+    meanwhile: Callable[[], None] | None = None,
+) -> tuple[np.ndarray, dict[int, Note] | None]:
+    """The sums, and the notes of the ranks that have one unless all have the same."""
+    group.ledger.occasions[group.ranks] = note.what if note else "the end of join()"
+    digest = zlib.crc32(repr(note[:3]).encode()) if note else 0
+    digests, followers, *sums = group.sum_numbers([digest, not note, *numbers], MEETING, meanwhile)
+    if followers == group.size or (not followers and digests == digest * group.size):
+        return np.array(sums), None
+    return np.array(sums), {r: n for r, n in enumerate(group.gather_objects(note)) if n}
+
+
+def _serve(group: Group, notes: dict[int, Note]) -> bool:
+    services = sorted({note.service for note in notes.values() if note.service})
+    for service in services:
+        requests = {rank: note for rank, note in notes.items() if note.service == service}
+        method = group.services.get(service, lambda: None)()
+        if method is None:
+            raise RuntimeError(_different_calls(group, notes))
+        method({rank: note.facts for rank, note in requests.items()})
+    return bool(services)
+
+
+def _settle(group: Group, sums: np.ndarray, notes: dict[int, Note]) -> Outcome:
+    leader = min(notes)
+    first = notes[leader]
+    if any(note.what != first.what for note in notes.values()):
+        raise RuntimeError(_different_calls(group, notes))
+    for rank, note in notes.items():
+        check_same(first.what, group.ranks[leader], first.facts, group.ranks[rank], note.facts)
+    if len(notes) == group.size:
+        return Outcome(sums, first)
+    if first.order is None:
+        finished = [group.ranks[rank] for rank in range(group.size) if rank not in notes]
+        raise RuntimeError(
+            f"Inside join(), {name_ranks(finished)} ran out of data and cannot take part in "
+            f"{first.what}. Move that call after the join() block."
+        )
+    return Outcome(sums, first, leader)
+
+
+def check_same(what: str, rank: int, facts: Facts, other_rank: int, other_facts: Facts) -> None:
+    for name in {**facts, **other_facts}:
+        one, other = facts.get(name, "absent"), other_facts.get(name, "absent")
+        if one != other:
+            raise ValueError(
+                f"The ranks disagree in {what}: {name} is {one} on rank {rank} "
+                f"and {other} on rank {other_rank}. It must be the same on all ranks."
+            )
+
+
+def _different_calls(group: Group, notes: dict[int, Note]) -> str:
+    ranks_in: dict[str, list[int]] = {}
+    for rank, note in notes.items():
+        ranks_in.setdefault(note.what, []).append(group.ranks[rank])
+    places = "; ".join(f"{name_ranks(ranks)} in {what}" for what, ranks in ranks_in.items())
+    advice = dict.fromkeys(remedy(what) for what in ranks_in)
+    return f"The ranks are in different calls: {places}.\n" + "\n".join(advice)

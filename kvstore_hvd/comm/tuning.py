@@ -1,0 +1,81 @@
+"""Makes an idle Horovod cheap, and keeps ranks on one host from fighting over its cores."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import threadpoolctl
+from mxnet.base import _LIB, check_call
+
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+
+
+def set_defaults(timeout: float) -> None:
+    """Must run before MPI and Horovod start."""
+    # Horovod's threads meet every millisecond, and the first to come spins until the last does.
+    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    if "HOROVOD_AUTOTUNE" not in os.environ:
+        # Buckets are fused already. Fusing them again costs two copies.
+        os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
+    # The watchdog takes over from these two.
+    os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(min(int(timeout) + 10, 2**31 - 1)))
+    if not any(name.startswith("HOROVOD_STALL_") for name in os.environ):
+        os.environ["HOROVOD_STALL_CHECK_DISABLE"] = "1"
+
+
+@contextlib.contextmanager
+def polite_threads() -> Iterator[None]:
+    """Threads started here do not interrupt a computation when they wake.
+
+    Horovod's cycle then stays short on idle cores, and stretches by itself on busy ones.
+    """
+    changed = False
+    if os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):  # some sandboxes allow one policy only
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+class CoreShare:
+    """Limits MXNet and BLAS to this rank's part of the cores that it shares with other ranks."""
+
+    def __init__(self, neighbours: list[set[int]]) -> None:
+        own = os.sched_getaffinity(0)
+        rivals = sum(1 for cpus in neighbours if cpus & own)
+        logical = psutil.cpu_count() or 1
+        cores = len(own) * (psutil.cpu_count(logical=False) or logical) // logical
+        self._threads = max(1, cores // rivals)
+        self._active = rivals > 1 and not _is_set("OMP_NUM_THREADS", "MXNET_OMP_MAX_THREADS")
+        self._limited: set[int] = set()
+        self._task = _Task(lambda *_: _LIB.MXSetNumOMPThreads(self._threads) and None)
+        if self._active:
+            check_call(_LIB.MXSetNumOMPThreads(self._threads))
+            if not _is_set("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+                threadpoolctl.threadpool_limits(self._threads, "blas")
+            # MXNet replaces its workers whenever the process forks, as a DataLoader does.
+            os.register_at_fork(after_in_parent=self._limited.clear)
+
+    def apply(self, context: Any) -> None:
+        """OpenMP's limit belongs to a thread, so it is set from the context's own worker."""
+        if self._active and context.device_type == "cpu" and context.device_id not in self._limited:
+            self._limited.add(context.device_id)
+            run_on_worker(self._task, context)
+
+
+def run_on_worker(task: Any, context: Any) -> None:
+    where = (ctypes.c_int * 2)(context.device_typeid, context.device_id)
+    check_call(_LIB.MXEnginePushSync(task, None, None, where, None, 0, None, 0, None, 0, None))
+
+
+def _is_set(*variables: str) -> bool:
+    return any(os.environ.get(variable, "").strip() for variable in variables)

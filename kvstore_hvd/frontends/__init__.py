@@ -1,0 +1,1 @@
+"""Where the plugin meets Gluon and Module, and the helpers that a training loop uses."""

@@ -1,0 +1,37 @@
+"""Checks at set-up that all ranks are about to train the same model in the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvstore_hvd.comm import meeting
+from kvstore_hvd.plans.matching import Description, match
+from kvstore_hvd.sync import optimizers
+from kvstore_hvd.sync.replica import Setup
+
+
+def agree(
+    setup: Setup, optimizer: Any, own: Sequence[Description], listed: bool
+) -> tuple[Sequence[Description], list[int]]:
+    """Rank 0's parameters, and for each the index of this rank's."""
+    group, options, what = setup.group, setup.options, f"the set-up of {setup.name}"
+    meeting.meet(
+        group,
+        what,
+        update_on_kvstore=setup.sharded,
+        compression=setup.compression(),
+        average=options.average,
+        bucket_bytes=options.bucket_bytes,
+        check_every=options.check_every,
+        reduce_scatter=options.reduce_scatter,
+        **optimizers.settings(optimizer),
+    )
+    first = group.broadcast_object(own, 0)
+    order, problem = [], None
+    try:
+        order = match(first, own, group.rank, listed)
+    except ValueError as error:
+        problem = ValueError(f"The ranks disagree in {what}: {error}.")
+    meeting.fail_together(group, problem)
+    return first, order

@@ -1,0 +1,108 @@
+"""A Gluon Parameter as the step sees it."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from kvstore_hvd import compat
+from kvstore_hvd.comm.group import Group
+from kvstore_hvd.sync.param import Param
+from kvstore_hvd.sync.weights import WeightSync
+
+
+class Slicing(NamedTuple):
+    """A parameter that is one rank's slice of a whole tensor carries this as `slicing`."""
+
+    group: Group
+    axis: int
+    spans: list[tuple[int, int]]  # of each rank, along the axis
+
+
+# By the id of the Parameter, which each entry keeps alive. The latest Trainer's entry wins.
+trained: weakref.WeakValueDictionary[int, GluonParam] = weakref.WeakValueDictionary()
+_moved: list[Any] = []
+
+
+class GluonParam(Param):
+    weights: WeightSync
+
+    def __init__(self, key: int, label: str, parameter: Any) -> None:
+        super().__init__(key, label, parameter._stype != "default", parameter._grad_stype != "default")
+        self.parameter = parameter
+        self.initializing = False
+        trained[id(parameter)] = self
+
+    @property
+    def ready(self) -> bool:
+        return self.parameter._data is not None
+
+    @property
+    def trainable(self) -> bool:
+        return self.parameter._grad is not None
+
+    def arrays(self) -> list[NDArray]:
+        return [compat.legacy(array) for array in self.parameter._data]
+
+    def grads(self) -> list[NDArray]:
+        return [compat.legacy(array) for array in self.parameter._grad]
+
+    def take_fresh(self) -> list[bool]:
+        fresh = [bool(array._fresh_grad) for array in self.parameter._data]
+        for array in self.parameter._data:
+            array._fresh_grad = False
+        return fresh
+
+    def has_gradient(self) -> bool:
+        return self.trainable and any(array._fresh_grad for array in self.parameter._data)
+
+    def multipliers(self) -> tuple[float, ...]:
+        return self.parameter.lr_mult, self.parameter.wd_mult
+
+    def is_sliced(self) -> bool:
+        return hasattr(self.parameter, "slicing")
+
+    def initialize(self, shape: tuple[int, ...]) -> None:
+        self.parameter.shape = shape
+        self.initializing = True
+        try:
+            self.parameter._finish_deferred_init()
+        finally:
+            self.initializing = False
+
+    def storage(self) -> object:
+        return self.parameter._grad
+
+    def move_grads_to(self, views: Sequence[NDArray]) -> bool:
+        parameter = self.parameter
+        if trained.get(id(parameter)) is not self:
+            return False  # they live in another Trainer's buckets
+        for grad, view in zip(parameter._grad, views):
+            compat.legacy(grad).copyto(view)
+            # The Python object stays, since scripts keep lists of gradients to clip.
+            twin = view.reshape(view.shape)
+            grad.handle, twin.handle = twin.handle, grad.handle
+        mx.autograd.mark_variables(parameter._data, parameter._grad, parameter.grad_req)
+        _moved.append(parameter)
+        return True
+
+
+def rebuild_static_graphs() -> None:
+    """A graph with static_shape that has run a backward pass would go on writing to the old
+    gradient arrays. Parameters do not know their blocks, hence the search."""
+    if not _moved:
+        return
+    moved = {id(parameter) for parameter in _moved}
+    _moved.clear()
+    for block in gc.get_objects():
+        if (
+            issubclass(type(block), mx.gluon.HybridBlock)
+            and dict(vars(block).get("_flags", ())).get("static_shape")
+            and any(id(parameter) in moved for parameter in block.collect_params().values())
+        ):
+            block._cached_op = None

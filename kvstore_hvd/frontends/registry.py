@@ -1,0 +1,53 @@
+"""The names under which MXNet finds the store."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import mxnet as mx
+
+from kvstore_hvd.options import switch_variable
+from kvstore_hvd.store import Horovod
+
+_names = {"horovod"}
+
+
+def register() -> None:
+    # Not through register(), which warns about replacing 2.0's built-in class.
+    mx.kv.KVStoreBase.kv_registry["horovod"] = Horovod
+
+
+def replace(name: str) -> None:
+    """Makes one of MXNet's own names give the Horovod store."""
+    name = name.strip().lower()
+    if not name or "async" in name:
+        raise ValueError(
+            f"cannot replace {name!r}: the Horovod store is synchronous. "
+            "Have the script use dist_sync, and replace that."
+        )
+    _names.add(name)
+    mx.kv.KVStoreBase.kv_registry[name] = functools.partial(named, name)
+
+
+def named(name: str) -> Horovod:
+    store = Horovod()
+    store._type = name
+    return store
+
+
+def is_our_name(kvstore: Any) -> bool:
+    return isinstance(kvstore, str) and kvstore.strip().lower() in _names
+
+
+def resolve(kvstore: Any) -> Horovod | None:
+    """The store that a `kvstore` argument stands for, if it is ours."""
+    if is_our_name(kvstore):
+        return named(kvstore.strip().lower())
+    return kvstore if isinstance(kvstore, Horovod) else None
+
+
+def wants_sharding(store: Horovod, update_on_kvstore: bool | None) -> bool:
+    if update_on_kvstore is None:
+        update_on_kvstore = switch_variable("MXNET_UPDATE_ON_KVSTORE")
+    return "dist" in store.type if update_on_kvstore is None else bool(update_on_kvstore)

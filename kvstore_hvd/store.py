@@ -1,0 +1,249 @@
+"""The KVStore: keys and values in, collectives out."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, Callable
+
+import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from kvstore_hvd import compat
+from kvstore_hvd.comm import collectives, job, meeting
+from kvstore_hvd.comm.group import Group
+from kvstore_hvd.options import Options
+from kvstore_hvd.sync import arguments, sparse, states
+from kvstore_hvd.sync.compression import Compression
+from kvstore_hvd.sync.keys import Key, Keys
+
+
+def create(*, comm: Any = None, **options: Any) -> Horovod:
+    """The Horovod store, with options. docs/reference.md lists them."""
+    return Horovod(comm=comm, **options)
+
+
+class Horovod(mx.kv.KVStore):
+    """A store that sums by Horovod allreduce. Every rank holds every value, so pulls are local.
+
+    Methods that MXNet's own stores have mean what they mean there.
+    """
+
+    def __init__(self, *, comm: Any = None, **options: Any) -> None:
+        settings = Options.read(options)
+        self._open(job.enter(settings, comm), settings, "horovod")
+
+    def _open(self, group: Group, options: Options, type_name: str) -> None:
+        self._group = group.with_own_traffic()
+        self._options = options
+        self._type = type_name
+        self._keys = Keys(self._group, options.average)
+        self._local = job.current().local_rank, job.current().local_size
+        # Set by Mesh: all the ranks that hold the model, and those that hold its other slices.
+        self._whole = self._group
+        self._twins: Group | None = None
+
+    def _over(self, group: Group) -> Horovod:
+        store = Horovod.__new__(Horovod)
+        store._open(group, self._options, self._type)
+        store._keys.set_compression(self._keys.compression)
+        return store
+
+    def __del__(self) -> None:
+        """There is no native handle to free."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Horovod:
+        # Copying a Block copies the Trainer of its parameters, and so reaches the store.
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{self._type} store, rank {self.rank} of {self.num_workers}>"
+
+    @property
+    def type(self) -> str:
+        return self._type
+
+    @property
+    def rank(self) -> int:
+        return self._group.rank
+
+    @property
+    def num_workers(self) -> int:
+        return self._group.size
+
+    @property
+    def local_rank(self) -> int:
+        """This process's number on its host, among all the job's ranks: use it to pick a GPU."""
+        return self._local[0]
+
+    @property
+    def local_size(self) -> int:
+        return self._local[1]
+
+    @staticmethod
+    def is_capable(capability: str) -> bool:
+        if capability.lower() != mx.kv.KVStoreBase.OPTIMIZER:
+            raise ValueError(f"Unknown capability {capability!r}. The only one is 'optimizer'.")
+        return True
+
+    @compat.untracked()
+    def init(self, key: Any, value: Any) -> None:
+        for one, arrays in self._single_values(key, value).items():
+            self._keys.init(one, arrays[0])
+
+    @compat.untracked()
+    def broadcast(self, key: Any, value: Any, out: Any, priority: int = 0) -> None:
+        values = self._single_values(key, value)
+        outputs = self._outputs(key, out, values)
+        for one, arrays in values.items():
+            self._keys.init(one, arrays[0])
+            self._copy_out(one, outputs[one])
+
+    @compat.untracked()
+    def push(self, key: Any, value: Any, priority: int = 0) -> None:
+        for one, arrays in self._pushable(key, value).items():
+            self._keys.push(one, arrays, priority)
+
+    @compat.untracked()
+    def pull(self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True) -> None:
+        outputs = arguments.by_key(key, out, "out")
+        for one, arrays in outputs.items():
+            arguments.check_outputs(one, self._keys.value(one), arrays)
+        for one, arrays in outputs.items():
+            self._copy_out(one, [a for a in arrays if a.stype == "default" or not ignore_sparse])
+
+    @compat.untracked()
+    def pushpull(self, key: Any, value: Any, out: Any = None, priority: int = 0) -> None:
+        """Needs no `init`. It is queued at once, and any later read sees the result."""
+        values = self._pushable(key, value)
+        outputs = values if out is None else self._outputs(key, out, values)
+        for one, arrays in values.items():
+            self._keys.push(one, arrays, priority)
+            self._copy_out(one, outputs[one])
+
+    @compat.untracked()
+    def row_sparse_pull(
+        self, key: Any, out: Any = None, priority: int = 0, row_ids: Any = None
+    ) -> None:
+        outputs = arguments.by_key(key, out, "out")
+        if isinstance(key, (list, tuple)) and isinstance(row_ids, NDArray):
+            row_ids = [row_ids] * len(key)
+        wanted = arguments.by_key(key, row_ids, "row_ids")
+        for one, arrays in outputs.items():
+            table = self._keys.value(one)
+            arguments.check_outputs(one, table, arrays)
+            if any(array.stype != "row_sparse" for array in (table, *arrays)):
+                raise TypeError(f"Key {one!r}: its value and out must both be row_sparse.")
+            rows = wanted[one] * len(arrays) if len(wanted[one]) == 1 else wanted[one]
+            if len(rows) != len(arrays):
+                raise ValueError(f"Key {one!r}: give one row_ids, or one for each out.")
+            for ids, array in zip(rows, arrays):
+                sparse.pull_rows(table, ids, array, one)
+
+    def set_optimizer(self, optimizer: Any) -> None:
+        if not isinstance(optimizer, mx.optimizer.Optimizer):
+            raise TypeError(f"set_optimizer takes an mx.optimizer.Optimizer, not {optimizer!r}.")
+        self._set_updater(mx.optimizer.get_updater(optimizer))
+
+    def _set_updater(self, updater: Callable[[Key, NDArray, NDArray], None]) -> None:
+        self._keys.updater = updater
+
+    @property
+    def _updater(self) -> Any:
+        return self._keys.updater
+
+    def save_optimizer_states(self, fname: Any, dump_optimizer: bool = False) -> None:
+        updater = self._optimizer_updater()
+        optimizer = updater.optimizer if dump_optimizer else None
+        states.write_atomically(fname, states.dump(updater.states, optimizer))
+
+    def load_optimizer_states(self, fname: Any) -> None:
+        updater = self._optimizer_updater()
+        states.load(updater, Path(fname).read_bytes(), os.fspath(fname), self._keys.device_id())
+
+    def set_gradient_compression(self, compression_params: Any) -> None:
+        self._keys.set_compression(Compression.read(compression_params))
+
+    def allreduce(self, x: NDArray, op: str = "sum") -> NDArray:
+        """The element-wise sum, mean, min, max or prod over all ranks."""
+        return collectives.allreduce(self._group, x, op)
+
+    def allgather(self, x: NDArray) -> NDArray:
+        """Every rank's rows, in rank order. Ranks may have different numbers of rows, or none."""
+        return collectives.allgather(self._group, x)
+
+    def reducescatter(self, x: NDArray, op: str = "sum") -> NDArray:
+        """This rank's rows of the sum or mean. The first `rows % ranks` ranks get one more."""
+        return collectives.reducescatter(self._group, x, op)
+
+    def alltoall(self, x: NDArray, splits: Any = None) -> NDArray:
+        """Sends `splits[r]` rows to rank r, and returns those received, in rank order."""
+        return collectives.alltoall(self._group, x, splits)
+
+    def barrier(self) -> None:
+        """Returns once every rank has called it."""
+        meeting.meet(self._group, "kv.barrier()")
+
+    _barrier = barrier
+
+    def broadcast_object(self, obj: Any, root: int = 0) -> Any:
+        if root not in range(self.num_workers):
+            raise ValueError(f"root must be a rank from 0 to {self.num_workers - 1}, not {root!r}.")
+        meeting.meet(self._group, "kv.broadcast_object()", root=int(root))
+        return self._group.broadcast_object(obj, int(root))
+
+    def allgather_object(self, obj: Any) -> list[Any]:
+        meeting.meet(self._group, "kv.allgather_object()")
+        return self._group.gather_objects(obj)
+
+    def split(self, color: Hashable) -> Horovod | None:
+        """A store over the ranks that pass the same colour; None for a colour of None.
+
+        Every rank of the job must call it, also to split a store that is a subset itself.
+        """
+        group = job.current().split(self._group, color)
+        return None if group is None else self._over(group)
+
+    def stats(self) -> dict[str, int]:
+        """This store's steps and collectives so far, and the bytes this rank has put into them."""
+        return dataclasses.asdict(self._group.traffic)
+
+    def _send_command_to_servers(self, head: int, body: str) -> None:
+        raise NotImplementedError("The Horovod store has no servers to send a command to.")
+
+    def _optimizer_updater(self) -> Any:
+        if not isinstance(self._updater, mx.optimizer.Updater):
+            raise RuntimeError(
+                "This store has no optimizer of its own. Call set_optimizer first, or save and "
+                "load the states through the Trainer or Module."
+            )
+        return self._updater
+
+    def _single_values(self, key: Any, value: Any) -> dict[Key, list[NDArray]]:
+        values = arguments.sendable(key, value)
+        for one, arrays in values.items():
+            if len(arrays) > 1:
+                raise ValueError(f"Key {one!r} can start from one value, not {len(arrays)}.")
+        return values
+
+    def _pushable(self, key: Any, value: Any) -> dict[Key, list[NDArray]]:
+        values = arguments.sendable(key, value)
+        for one, arrays in values.items():
+            self._keys.check_push(one, arrays[0])
+        return values
+
+    def _outputs(
+        self, key: Any, out: Any, values: dict[Key, list[NDArray]]
+    ) -> dict[Key, list[NDArray]]:
+        outputs = arguments.by_key(key, out, "out")
+        for one, arrays in outputs.items():
+            arguments.check_outputs(one, values[one][0], arrays)
+        return outputs
+
+    def _copy_out(self, key: Key, outputs: list[NDArray]) -> None:
+        value = self._keys.value(key)
+        for output in outputs:
+            if value.size and output is not value:
+                value.copyto(output)

@@ -1,0 +1,1 @@
+"""What happens in a step: buckets, sparse rows, compression, and the optimizer's update."""

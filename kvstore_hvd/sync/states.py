@@ -1,0 +1,85 @@
+"""MXNet's ordinary optimizer states file: a pickle of the states, or of (states, optimizer)."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+import pickle
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from kvstore_hvd import compat
+from kvstore_hvd.comm.group import Group
+from kvstore_hvd.sync.optimizers import map_state
+from kvstore_hvd.sync.update import Shard
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
+    """Readers see the old file or a whole new one, however many ranks write it at once."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def dump(states: Mapping[Any, Any], optimizer: Any | None) -> bytes:
+    if optimizer is None:
+        return pickle.dumps(dict(states))
+    # Update counts are kept by device number, and a plain Trainer on cpu(0) looks under 0.
+    portable = copy.copy(optimizer)
+    counts = optimizer._index_update_count
+    portable._all_index_update_counts = {**optimizer._all_index_update_counts, 0: counts}
+    return pickle.dumps((dict(states), portable))
+
+
+def load(updater: Any, data: bytes, path: str, device_id: int) -> None:
+    previous = updater.optimizer
+    try:
+        updater.set_states(data)
+    except Exception as error:  # unpickling can raise anything
+        raise ValueError(f"{path} is not a whole optimizer states file: {error!r}") from error
+    if updater.optimizer is not previous:
+        updater.optimizer.param_dict = previous.param_dict
+        updater.aggregate_updates = mx.optimizer.get_updater(updater.optimizer).aggregate_updates
+        set_counts(updater.optimizer, updater.optimizer._index_update_count, device_id)
+
+
+def set_counts(optimizer: Any, counts: Mapping[Any, int], device_id: int) -> None:
+    optimizer._all_index_update_counts = {device_id: dict(counts)}
+    compat.select_device(optimizer, device_id)
+
+
+def gather_whole(
+    group: Group, shards: list[Shard], shapes: Mapping[int, tuple[int, ...]]
+) -> dict[int, Any]:
+    """Every rank's shards, joined into whole states on every rank."""
+    found: dict[int, list[Shard]] = {}
+    for root, count in enumerate(group.gather_counts(len(shards))):
+        # A few at a time: one message holds at most 2 GiB.
+        for start in range(0, count, 16):
+            for shard in group.broadcast_object(shards[start : start + 16], root):
+                found.setdefault(shard.key, []).append(shard)
+    return {
+        key: parts[0].state
+        if parts[0].span is None
+        else map_state(functools.partial(_join, shapes[key]), *(part.state for part in parts))
+        for key, parts in sorted(found.items())
+    }
+
+
+def _join(shape: tuple[int, ...], *parts: NDArray) -> NDArray:
+    return mx.nd.concat(*(part.as_in_context(mx.cpu()) for part in parts), dim=0).reshape(shape)
