@@ -1,8 +1,17 @@
-"""Importing this package makes `mx.kv.create("horovod")` give a Horovod store. It starts nothing."""
+"""Importing this package registers the store for `mx.kv.create("horovod")`. It starts nothing."""
 
 from __future__ import annotations
 
-__all__ = ["DistributedSampler", "Horovod", "create", "join"]
+__all__ = [
+    "DistributedSampler",
+    "Horovod",
+    "Mesh",
+    "Pipeline",
+    "checkpoint",
+    "create",
+    "join",
+    "nn",
+]
 
 try:
     import mxnet as _  # noqa: F401
@@ -18,9 +27,12 @@ except Exception as error:  # `kvstore-hvd install` and `doctor` have to run all
         ) from _failure
 
 else:
+    from kvstore_hvd import checkpoint, nn
     from kvstore_hvd.frontends import hooks as _hooks
     from kvstore_hvd.frontends.join import join
     from kvstore_hvd.frontends.sampler import DistributedSampler
+    from kvstore_hvd.parallel.mesh import Mesh
+    from kvstore_hvd.parallel.pipeline import Pipeline
     from kvstore_hvd.store import Horovod, create
 
     _hooks.install()

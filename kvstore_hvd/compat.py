@@ -16,7 +16,7 @@ if MXNET_2:
     _deferred_compute = importlib.import_module("mxnet._deferred_compute")
 
 # 2.0 has no Module API.
-Module = None if MXNET_2 else mx.module.Module
+Module: Any = None if MXNET_2 else mx.module.Module
 
 
 @contextlib.contextmanager
@@ -52,9 +52,22 @@ def select_device(optimizer: Any, device_id: int) -> None:
         optimizer._set_current_context(device_id)
 
 
-def trainer_of(parameter: Any) -> Any:
-    """The latest Trainer that was given this parameter."""
-    return parameter._trainer() if MXNET_2 and parameter._trainer else parameter._trainer
+def trainer_contexts(trainer: Any) -> list[Any]:
+    return trainer._devices if MXNET_2 else trainer._contexts
+
+
+def load_arrays(path: str) -> dict[str, NDArray]:
+    return (mx.npx.load if mx.util.is_np_array() else mx.nd.load)(path)
+
+
+def save_arrays(path: str, arrays: dict[str, NDArray]) -> None:
+    """In the format of Block.save_parameters."""
+    if not mx.util.is_np_array():
+        mx.nd.save(path, arrays)
+    elif MXNET_2:
+        mx.npx.savez(path, **arrays)
+    else:
+        mx.npx.save(path, arrays)
 
 
 def index_parameters(trainer: Any) -> None:
@@ -68,12 +81,12 @@ def contexts_of(parameter: Any) -> list[Any]:
     return parameter.list_device() if MXNET_2 else parameter.list_ctx()
 
 
-def add_parameter(block: Any, name: str, parameter_class: type, **options: Any) -> Any:
-    """Makes a parameter that belongs to `block`. In 1.9 its name carries the block's prefix."""
+def add_parameter(block: Any, name: str, parameter_class: type, **options: Any) -> None:
+    """Makes a parameter that belongs to `block`. In 1.9 the block may share one by `params=`."""
     if MXNET_2:
         parameter = parameter_class(name, **options)
     else:
-        parameter = parameter_class(block.prefix + name, **options)
-        block.params._params[parameter.name] = parameter
+        full_name = block.params.prefix + name
+        parameter = block.params._get_impl(full_name) or parameter_class(full_name, **options)
+        block.params._params[full_name] = parameter
     setattr(block, name, parameter)
-    return parameter

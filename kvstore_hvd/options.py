@@ -48,7 +48,9 @@ class Options:
     @classmethod
     def read(cls, arguments: dict[str, Any]) -> Options:
         for name in arguments.keys() - _PARSERS.keys():
-            raise TypeError(f"Unknown option {name!r}. The options are {', '.join(_PARSERS)}, comm.")
+            raise TypeError(
+                f"Unknown option {name!r}. The options are {', '.join(_PARSERS)}, comm."
+            )
         values = {}
         for name in _PARSERS:
             variable = f"KVSTORE_HVD_{name.upper()}"

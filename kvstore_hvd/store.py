@@ -13,7 +13,7 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import compat
 from kvstore_hvd.comm import collectives, job, meeting
-from kvstore_hvd.comm.group import Group
+from kvstore_hvd.comm.group import Group, Traffic
 from kvstore_hvd.options import Options
 from kvstore_hvd.sync import arguments, sparse, states
 from kvstore_hvd.sync.compression import Compression
@@ -36,7 +36,7 @@ class Horovod(mx.kv.KVStore):
         self._open(job.enter(settings, comm), settings, "horovod")
 
     def _open(self, group: Group, options: Options, type_name: str) -> None:
-        self._group = group.with_own_traffic()
+        self._group = group.with_traffic(Traffic())
         self._options = options
         self._type = type_name
         self._keys = Keys(self._group, options.average)
@@ -107,7 +107,9 @@ class Horovod(mx.kv.KVStore):
             self._keys.push(one, arrays, priority)
 
     @compat.untracked()
-    def pull(self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True) -> None:
+    def pull(
+        self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True
+    ) -> None:
         outputs = arguments.by_key(key, out, "out")
         for one, arrays in outputs.items():
             arguments.check_outputs(one, self._keys.value(one), arrays)

@@ -78,7 +78,9 @@ def _check_horovod(findings: _Findings, mxnet_version: str) -> list[str]:
     elif built_for is None:
         findings.bad("Horovod", "it was built without its MXNet extension", _INSTALL)
     elif built_for != mxnet_version:
-        findings.bad("Horovod", f"it was built for MXNet {built_for}, not {mxnet_version}", _INSTALL)
+        findings.bad(
+            "Horovod", f"it was built for MXNet {built_for}, not {mxnet_version}", _INSTALL
+        )
     elif (horovod := probe.horovod()).failure:
         findings.bad("Horovod", f"its MXNet extension does not load: {horovod.failure}", _REBUILD)
     else:
@@ -103,7 +105,14 @@ def _check_mpi(findings: _Findings) -> None:
 
 def _check_job(findings: _Findings, controller: str) -> None:
     subject = f"2 ranks under {controller}"
-    launcher = [sys.executable, "-m", "horovod.runner.launch", "-np", "2", f"--{controller.lower()}"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "horovod.runner.launch",
+        "-np",
+        "2",
+        f"--{controller.lower()}",
+    ]
     job = subprocess.run(
         ["timeout", "--kill-after=5", str(_JOB_SECONDS), *launcher, sys.executable, "-c", _JOB],
         env=probe.environment(),

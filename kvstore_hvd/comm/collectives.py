@@ -128,7 +128,9 @@ def _row_splits(splits: Any, rows: int, size: int) -> list[int]:
         return [rows // size] * size
     counts = splits.asnumpy().tolist() if isinstance(splits, NDArray) else splits
     try:
-        return [int(c) if isinstance(c, float) and c.is_integer() else operator.index(c) for c in counts]
+        return [
+            int(c) if isinstance(c, float) and c.is_integer() else operator.index(c) for c in counts
+        ]
     except TypeError:
         raise TypeError(f"alltoall: splits must be whole numbers of rows, not {splits}.") from None
 

@@ -74,9 +74,17 @@ class Group:
         self._numbers: Counter[str] = Counter()
         self._host_buffers: dict[tuple[str, int], tuple[NDArray, np.ndarray]] = {}
 
-    def with_own_traffic(self) -> Group:
+    @classmethod
+    def alone(cls) -> Group:
+        """A group of one, which works without Horovod."""
+        return cls((0,), None, Ledger(0), one_host=True)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Group:
+        return self
+
+    def with_traffic(self, traffic: Traffic) -> Group:
         twin = copy.copy(self)
-        twin.traffic = Traffic()
+        twin.traffic = traffic
         return twin
 
     def next_number(self, kind: str) -> int:
@@ -86,12 +94,11 @@ class Group:
 
     def allreduce(self, flat: NDArray, name: str, op: str = "Sum", priority: int = 0) -> None:
         """In place and asynchronous."""
-        hvd = horovod()
         for piece, piece_name in self._pieces(flat, name):
-            hvd.allreduce_(
+            horovod().allreduce_(
                 piece,
                 name=self._enter(piece_name, "allreduce", byte_size(piece)),
-                op=getattr(hvd, op),
+                op=getattr(horovod(), op),
                 priority=priority,
                 process_set=self._set,
             )
@@ -129,7 +136,7 @@ class Group:
     def sum_numbers(
         self, numbers: Any, name: str, meanwhile: Callable[[], None] | None = None
     ) -> np.ndarray:
-        """Blocks, but not behind MXNet's computations: the numbers never pass through an operator."""
+        """Blocks, but not behind MXNet's computations: the numbers pass through no operator."""
         if self.size == 1:
             return np.array(numbers, dtype="float64")
         key = name, len(numbers)
@@ -149,6 +156,8 @@ class Group:
         return [int(count) for count in self.sum_numbers(one_hot, "lengths")]
 
     def gather_objects(self, value: Any) -> list[Any]:
+        if self.size == 1:
+            return [value]
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         lengths = self.gather_counts(len(data))
         check_whole_size("Gathering these objects", sum(lengths))

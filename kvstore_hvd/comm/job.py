@@ -60,7 +60,9 @@ class Job:
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
         self.ledger = Ledger(hvd.rank())
         ranks = tuple(range(hvd.size()))
-        self.world = Group(ranks, hvd.global_process_set, self.ledger, self.local_size == len(ranks))
+        self.world = Group(
+            ranks, hvd.global_process_set, self.ledger, self.local_size == len(ranks)
+        )
         self._groups = {ranks: self.world}
         self._process_sets = {ranks: hvd.global_process_set}
         self.watchdog: watchdog.Watchdog | None = None
@@ -119,7 +121,9 @@ class Job:
         hvd = horovod()
         everyones = {ranks for own in self.world.gather_objects(list(wanted)) for ranks in own}
         for set_id, members in hvd.mpi_ops._basics._get_process_set_ids_and_ranks().items():
-            self._process_sets.setdefault(tuple(members), hvd.mpi_ops._temp_process_set_object(set_id))
+            self._process_sets.setdefault(
+                tuple(members), hvd.mpi_ops._temp_process_set_object(set_id)
+            )
         for ranks in sorted(everyones - self._process_sets.keys()):
             if len(ranks) > 1:
                 self._allow_process_sets()

@@ -28,7 +28,9 @@ def mpi() -> Any:
         mpi4py.rc.initialize = False
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        raise ImportError(f"Under MPI the Horovod store needs mpi4py ({error}). {_REMEDY}") from error
+        raise ImportError(
+            f"Under MPI the Horovod store needs mpi4py ({error}). {_REMEDY}"
+        ) from error
     return MPI
 
 

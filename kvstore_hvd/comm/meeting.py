@@ -11,9 +11,10 @@ If not, they exchange notes, and there are three ways to go on:
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
@@ -81,11 +82,17 @@ def request(group: Group, what: str, service: str, content: Facts) -> None:
     _serve(group, notes or dict.fromkeys(range(group.size), note))
 
 
-def fail_together(group: Group, problem: Exception | None) -> None:
-    """Raises the first rank's problem on every rank. All must have met just before."""
-    for found in group.gather_objects(problem):
+@contextlib.contextmanager
+def failing_together(group: Group) -> Iterator[None]:
+    """If the block fails on any rank, raises the first one's error on all. They must have met."""
+    problem = None
+    try:
+        yield
+    except (OSError, TypeError, ValueError) as error:
+        problem = error
+    for rank, found in enumerate(group.gather_objects(problem)):
         if found is not None:
-            raise found from problem
+            raise problem if problem and rank == group.rank else found
 
 
 def _exchange(

@@ -28,10 +28,9 @@ def agree(
         **optimizers.settings(optimizer),
     )
     first = group.broadcast_object(own, 0)
-    order, problem = [], None
-    try:
-        order = match(first, own, group.rank, listed)
-    except ValueError as error:
-        problem = ValueError(f"The ranks disagree in {what}: {error}.")
-    meeting.fail_together(group, problem)
+    with meeting.failing_together(group):
+        try:
+            order = match(first, own, group.rank, listed)
+        except ValueError as error:
+            raise ValueError(f"The ranks disagree in {what}: {error}.") from None
     return first, order

@@ -5,35 +5,32 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import compat
-from kvstore_hvd.comm.group import Group
 from kvstore_hvd.sync.param import Param
 from kvstore_hvd.sync.weights import WeightSync
-
-
-class Slicing(NamedTuple):
-    """A parameter that is one rank's slice of a whole tensor carries this as `slicing`."""
-
-    group: Group
-    axis: int
-    spans: list[tuple[int, int]]  # of each rank, along the axis
-
 
 # By the id of the Parameter, which each entry keeps alive. The latest Trainer's entry wins.
 trained: weakref.WeakValueDictionary[int, GluonParam] = weakref.WeakValueDictionary()
 _moved: list[Any] = []
 
 
+class Communicates:
+    """Marks a block with a collective in its forward pass. No graph can hold that, so `hybridize`
+    compiles only the parts of a model that are free of such blocks."""
+
+
 class GluonParam(Param):
     weights: WeightSync
 
     def __init__(self, key: int, label: str, parameter: Any) -> None:
-        super().__init__(key, label, parameter._stype != "default", parameter._grad_stype != "default")
+        super().__init__(
+            key, label, parameter._stype != "default", parameter._grad_stype != "default"
+        )
         self.parameter = parameter
         self.initializing = False
         trained[id(parameter)] = self
@@ -65,7 +62,10 @@ class GluonParam(Param):
         return self.parameter.lr_mult, self.parameter.wd_mult
 
     def is_sliced(self) -> bool:
-        return hasattr(self.parameter, "slicing")
+        return is_sliced(self.parameter)
+
+    def bucket_kind(self) -> object:
+        return self.is_sliced(), getattr(self.parameter, "tie", None)
 
     def initialize(self, shape: tuple[int, ...]) -> None:
         self.parameter.shape = shape
@@ -90,6 +90,10 @@ class GluonParam(Param):
         mx.autograd.mark_variables(parameter._data, parameter._grad, parameter.grad_req)
         _moved.append(parameter)
         return True
+
+
+def is_sliced(parameter: Any) -> bool:
+    return hasattr(parameter, "sliced_over") and parameter.sliced_over.size > 1
 
 
 def rebuild_static_graphs() -> None:

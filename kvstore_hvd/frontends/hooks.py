@@ -26,6 +26,7 @@ def install() -> None:
     registry.register()
     _hook_trainer()
     _hook_parameter()
+    _hook_hybridize()
     if compat.Module:
         _hook_module()
 
@@ -80,10 +81,17 @@ def _hook_trainer() -> None:
 
     divert("_allreduce_grads")(trainer.TrainerReplica.reduce_for_trainer)
 
+    # MXNet refuses these two with update_on_kvstore, but clipping needs them.
+    divert("allreduce_grads")(trainer.TrainerReplica.reduce_for_trainer)
+
+    @divert("update")
+    def finish_step(
+        replica: trainer.TrainerReplica, batch_size: float, ignore_stale_grad: bool = False
+    ) -> None:
+        replica.trainer.step(batch_size, ignore_stale_grad)
+
     @divert("_update")
     def update(replica: trainer.TrainerReplica, ignore_stale_grad: bool = False) -> None:
-        if replica.rescale is not None:  # update(), whose batch size the ranks have yet to hear
-            replica.reduce_for_trainer()
         replica.apply(ignore_stale_grad)
 
     @divert("_reset_kvstore")
@@ -92,7 +100,11 @@ def _hook_trainer() -> None:
 
     @divert("_row_sparse_pull")
     def pull_rows(
-        replica: trainer.TrainerReplica, parameter: Any, out: Any, row_id: Any, full_idx: bool = False
+        replica: trainer.TrainerReplica,
+        parameter: Any,
+        out: Any,
+        row_id: Any,
+        full_idx: bool = False,
     ) -> None:
         param = next(param for param in replica.params if param.parameter is parameter)
         with compat.untracked():
@@ -143,6 +155,16 @@ def _hook_parameter() -> None:
         _wrap(mx.gluon.Parameter, name)(note_edit)
 
 
+def _hook_hybridize() -> None:
+    @_wrap(mx.gluon.HybridBlock, "hybridize")
+    def hybridize(original: Method, block: Any, *args: Any, **kwargs: Any) -> None:
+        original(block, *args, **kwargs)
+        family: list[Any] = []
+        block.apply(family.append)
+        if any(isinstance(member, gluon_param.Communicates) for member in family):
+            block._active = False
+
+
 def _hook_module() -> None:
     divert = functools.partial(_divert, compat.Module, replica_of=module.replica_of)
     signature = inspect.signature(compat.Module.init_optimizer)
@@ -169,7 +191,7 @@ def _hook_module() -> None:
     @_wrap(compat.Module, "update")
     def update(original: Method, self: Any) -> None:
         replica = module.replica_of(self)
-        return replica.step(self) if replica else original(self)
+        (replica.step if replica else original)(self)
 
     def note_edit(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)

@@ -73,7 +73,12 @@ class DistributedSampler(mx.gluon.data.Sampler):
             self.set_epoch(self._epoch + 1)
 
     def _position(self) -> dict[str, int]:
-        return {"length": self._length, "seed": self._seed, "epoch": self._epoch, "drawn": self._drawn}
+        return {
+            "length": self._length,
+            "seed": self._seed,
+            "epoch": self._epoch,
+            "drawn": self._drawn,
+        }
 
     def _resume(self, position: dict[str, int]) -> None:
         self._seed, self._epoch = position["seed"], position["epoch"]

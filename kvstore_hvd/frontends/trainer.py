@@ -87,6 +87,11 @@ class TrainerReplica(Replica):
 
     def _overflow_test(self) -> Callable[[], bool] | None:
         scaler = getattr(self.trainer, "_amp_loss_scaler", None)
+        if scaler and self.store._whole.size > self.group.size:
+            raise ValueError(
+                "Loss scaling cannot be combined with tensor slicing or a pipeline: a rank would "
+                "not see an overflow in another's part of the model. Scale the loss by a constant."
+            )
         return scaler and functools.partial(scaler.has_overflow, self.trainer._params)
 
 
@@ -105,18 +110,19 @@ def _describe(parameter: Any, name: str) -> Description:
 
 
 def _twins(trainer: Any, store: Horovod) -> Group | None:
-    sliced = [p for p in trainer._params if hasattr(p, "slicing") and p.slicing.group.size > 1]
-    if not sliced:
-        return store._twins
-    twins = sliced[0].slicing.group
-    if len(set(twins.ranks) & set(store._group.ranks)) > 1:
-        raise ValueError(
-            f"'{sliced[0].name}' is sliced over ranks {list(twins.ranks)}, so those ranks must "
-            "not sum its gradients. Give the Trainer kvstore=mesh.data."
-        )
-    if optimizers.needs_whole_tensors(trainer._optimizer):
+    """The ranks that hold the other slices of this Trainer's parameters."""
+    for parameter in trainer._params:
+        for spread in ("sliced_over", "staged_over"):
+            ranks = getattr(parameter, spread).ranks if hasattr(parameter, spread) else ()
+            if len(set(ranks) & set(store._group.ranks)) > 1:
+                raise ValueError(
+                    f"Ranks {list(ranks)} hold different parts of the model, so they must not "
+                    "sum their gradients. Give the Trainer kvstore=mesh.data."
+                )
+    sliced = next(filter(gluon_param.is_sliced, trainer._params), None)
+    if sliced and optimizers.needs_whole_tensors(trainer._optimizer):
         raise ValueError(
             f"{type(trainer._optimizer).__name__} scales each update by a norm of the whole "
-            f"tensor, but '{sliced[0].name}' is sliced. Use an element-wise optimizer, such as Adam."
+            f"tensor, but '{sliced.name}' is sliced. Use an element-wise optimizer, such as Adam."
         )
-    return twins
+    return sliced.sliced_over if sliced else store._twins

@@ -20,7 +20,7 @@ class Description(NamedTuple):
 def match(
     first: Sequence[Description], own: Sequence[Description], rank: int, listed: bool
 ) -> list[int]:
-    """For each of rank 0's parameters, the index of this rank's. `listed`: the user chose the order."""
+    """For each of rank 0's parameters, the index of this rank's. `listed`: in the user's order."""
     if len(first) != len(own):
         odd = sorted({p.name for p in first} ^ {p.name for p in own})
         raise ValueError(

@@ -136,7 +136,7 @@ class Buckets:
             and param.arrays()[0].size
         ]
         sizes = [byte_size(param.arrays()[0]) for param in new]
-        kinds = [_signature(param)[1:] for param in new]
+        kinds = [(*_signature(param)[1:], param.bucket_kind()) for param in new]
         added = []
         for indices in fill_buckets(sizes, kinds, self._bucket_bytes):
             members = [new[index] for index in indices]

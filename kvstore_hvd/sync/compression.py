@@ -20,7 +20,13 @@ from kvstore_hvd.comm.group import Group, Landing
 from kvstore_hvd.plans.layout import end_to_end
 
 Shape = tuple[int, ...]
-_OPTIONS = {"none": (), "fp16": (), "2bit": ("threshold",), "1bit": ("threshold",), "powersgd": ("rank",)}
+_OPTIONS = {
+    "none": (),
+    "fp16": (),
+    "2bit": ("threshold",),
+    "1bit": ("threshold",),
+    "powersgd": ("rank",),
+}
 
 
 @dataclass(frozen=True)
@@ -40,12 +46,16 @@ class Compression:
         for name in params.keys() - {"type", *_OPTIONS[kind]}:
             valid = ", ".join(_OPTIONS[kind]) or "none"
             raise ValueError(f"{kind} compression has no option {name!r}. Its options: {valid}.")
-        threshold, rank = (_number(params.get(name, getattr(cls, name))) for name in ("threshold", "rank"))
+        threshold, rank = (
+            _number(params.get(name, getattr(cls, name))) for name in ("threshold", "rank")
+        )
         if not math.isfinite(threshold) or (kind == "2bit" and threshold <= 0):
             expected = "a number above 0" if kind == "2bit" else "a number"
             raise ValueError(f"{kind}'s threshold must be {expected}, not {params['threshold']!r}.")
         if not (rank.is_integer() and rank >= 1):
-            raise ValueError(f"powersgd's rank must be a whole number from 1, not {params['rank']!r}.")
+            raise ValueError(
+                f"powersgd's rank must be a whole number from 1, not {params['rank']!r}."
+            )
         return cls(kind, threshold, int(rank))
 
     @property

@@ -71,7 +71,9 @@ class Keys:
         if self._average and not dtype_name(value).startswith("float"):
             raise TypeError(f"Key {key!r}: the average of {dtype_name(value)} would be cut.")
         if self.updater and key not in self._values:
-            raise KeyError(f"Key {key!r} has no value for the optimizer to update. Call init first.")
+            raise KeyError(
+                f"Key {key!r} has no value for the optimizer to update. Call init first."
+            )
         if key in self._initialized and value.shape != self._values[key].shape:
             raise ValueError(
                 f"Key {key!r} was initialised with shape {self._values[key].shape}, "
@@ -110,7 +112,9 @@ class Keys:
         for value in values[1:]:
             lane.array += value.as_in_context(lane.flat.context)
         if lane.codec is None:
-            lane.codec = self.compression.codec(self._group, lane.name, lane.flat, [values[0].shape])
+            lane.codec = self.compression.codec(
+                self._group, lane.name, lane.flat, [values[0].shape]
+            )
         lane.codec.sum(priority)
         if self._average:
             lane.flat /= self._group.size

@@ -51,6 +51,11 @@ class Param(abc.ABC):
     def is_sliced(self) -> bool:
         return False
 
+    def bucket_kind(self) -> object:
+        """The order of a sum depends on the place in the bucket. Copies of a parameter that are
+        summed in different groups stay bit-identical only in buckets that are laid out alike."""
+        return None
+
     def initialize(self, shape: tuple[int, ...]) -> None:
         """Ends deferred initialisation."""
         raise RuntimeError(f"'{self.label}' has no values on this rank.")

@@ -68,12 +68,11 @@ class Replica:
     def reduce(self, rescale: float | None) -> None:
         """Sums the gradients. `rescale`, if an update follows, is this rank's 1 / batch size."""
         self.weights.before_step()
-        fresh = self._take_fresh()
+        fresh, updates = self._take_fresh(), rescale is not None
         if self._summed is None:
             # Ahead of the header, so that both travel in the same cycle of Horovod's.
-            self.gradients.start_dense(fresh, self._scatters())
+            self.gradients.start_dense(fresh, updates and self._scatters())
         numbers = (1 / rescale if rescale else 0, sum(map(any, fresh.values())))
-        updates = rescale is not None
         outcome = meeting.attend(
             self.group, lambda: self._note(updates), numbers, self.gradients.raise_earlier_error
         )
@@ -87,7 +86,9 @@ class Replica:
         self.optimizer.lr, self.optimizer.wd = order.lr, order.wd
         leader, own = self.group.ranks[outcome.leader or 0], self.group.ranks[self.group.rank]
         facts = self._note(order.updates).facts
-        meeting.check_same(f"{outcome.note.what}, inside join()", leader, outcome.note.facts, own, facts)
+        meeting.check_same(
+            f"{outcome.note.what}, inside join()", leader, outcome.note.facts, own, facts
+        )
         self._take_fresh()
         self._finish_reduce(outcome, {})
         if order.updates:
@@ -156,7 +157,9 @@ class Replica:
             meeting.meet(self.group, what)
             shapes = {param.key: param.weight().shape for param in self.params if param.ready}
             whole.update(states.gather_whole(self.group, self.update.shards(), shapes))
-        states.write_atomically(path, states.dump(whole, self.optimizer if with_optimizer else None))
+        states.write_atomically(
+            path, states.dump(whole, self.optimizer if with_optimizer else None)
+        )
 
     def load_states(self, path: str) -> None:
         """One rank's call is enough, and one rank's file."""
@@ -220,7 +223,7 @@ class Replica:
             return
         self.lay_out()
         self._check_compression()
-        self.gradients.start_dense(fresh, self._scatters())
+        self.gradients.start_dense(fresh, outcome.note.order.updates and self._scatters())
         self.gradients.leave_witness()
         trainable = [param for param in self.params if param.trainable]
         self._summed = self.gradients.fresh_anywhere(trainable, fresh, fresh_total)

@@ -30,7 +30,7 @@ from kvstore_hvd.sync.update import Replicated, Shard, StateReader
 class _Rates(NamedTuple):
     lr: float
     wd: float
-    count: int
+    updates: int
 
 
 class _Piece(NamedTuple):
@@ -166,7 +166,7 @@ class BySlice(Replicated):
     def _fixed_at(self, rates: _Rates) -> Any:
         """A copy of the optimizer that applies just these rates, to whatever it is given."""
         fixed = copy.copy(self.updater.optimizer)
-        fixed.lr, fixed.wd, fixed.begin_num_update = rates.lr, rates.wd, rates.count - 1
+        fixed.lr, fixed.wd, fixed.begin_num_update = rates.lr, rates.wd, rates.updates - 1
         fixed.lr_scheduler = None
         fixed.param_dict, fixed.lr_mult, fixed.wd_mult, fixed.idx2name = {}, {}, {}, {}
         fixed._all_index_update_counts = {}

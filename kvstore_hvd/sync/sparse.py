@@ -96,7 +96,9 @@ def _by_allgather(
             values = mx.nd.empty((0, *array.shape[1:]), array.context, array.dtype)
     gathered = gather_unchecked(group, values, counts, f"{name}.values")
     spans = end_to_end(counts)
-    return add_up([from_rows(gathered[a:b], own, array.shape) for own, (a, b) in zip(rows, spans) if a < b])
+    return add_up(
+        [from_rows(gathered[a:b], own, array.shape) for own, (a, b) in zip(rows, spans) if a < b]
+    )
 
 
 def _by_allreduce(

@@ -88,7 +88,9 @@ class ByTensor(Replicated):
                 one = mx.nd.ones((1,) * view.ndim, view.context, view.dtype)
                 self._stand_ins[key] = one, one.copy()
         name = f"{buckets[0].name}.updated"
-        self._deliveries.append((slots, Parcels(self._group, name, views, owners, self._bucket_bytes)))
+        self._deliveries.append(
+            (slots, Parcels(self._group, name, views, owners, self._bucket_bytes))
+        )
 
     def apply(self, params: Sequence[Param]) -> None:
         if self._division is optimizers.Division.TENSORS_AND_STAND_INS:
@@ -98,7 +100,9 @@ class ByTensor(Replicated):
             self._update_own(params)
         keys = {param.key for param in params}
         for slots, parcels in self._deliveries:
-            parcels.send([s.param.weight() if s.active and s.param.key in keys else None for s in slots])
+            parcels.send(
+                [s.param.weight() if s.active and s.param.key in keys else None for s in slots]
+            )
 
     def common_states(self) -> dict[int, Any]:
         return {key: state for key, state in self.updater.states.items() if key not in self._owners}

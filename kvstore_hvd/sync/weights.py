@@ -18,7 +18,9 @@ class WeightSync:
     """Edits are only noted when they are made, and sent before the next training pass:
     a rank may load other weights to evaluate them alone, and must not wait for the rest then."""
 
-    def __init__(self, group: Group, name: str, params: Sequence[Param], twins: Group | None) -> None:
+    def __init__(
+        self, group: Group, name: str, params: Sequence[Param], twins: Group | None
+    ) -> None:
         self._group, self._name = group, name
         self._params = {param.key: param for param in params}
         self._twins = twins  # ranks that hold other slices of the sliced parameters

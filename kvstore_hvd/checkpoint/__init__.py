@@ -1,0 +1,65 @@
+"""The whole training state in a folder, loadable on any layout of ranks (docs/checkpoints.md)."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from kvstore_hvd import compat
+from kvstore_hvd.checkpoint import capture, folder
+from kvstore_hvd.checkpoint.restore import Restoration
+from kvstore_hvd.checkpoint.training import Training
+from kvstore_hvd.comm import meeting
+from kvstore_hvd.frontends.sampler import DistributedSampler
+from kvstore_hvd.store import Horovod
+
+__all__ = ["exists", "load", "save"]
+
+
+@compat.untracked()
+def save(
+    path: str | os.PathLike[str],
+    net: Any,
+    trainer: Any = None,
+    sampler: DistributedSampler | None = None,
+    extra: Any = None,
+    kvstore: Horovod | None = None,
+) -> None:
+    """Replaces the checkpoint in the folder `path`, in one atomic step. All ranks must call it.
+
+    `net` is a Block or a Pipeline. `extra` holds the user's own values; rank 0's are kept.
+    `kvstore` names all the ranks that hold the model, where the Trainer's store or Mesh does not.
+    """
+    training = Training(net, trainer, sampler, kvstore)
+    meeting.meet(training.group, "checkpoint.save() (all ranks must call it)")
+    with meeting.failing_together(training.group):
+        description, tensors = capture.capture(training, extra)
+    folder.write(training.group, Path(path), description, tensors)
+
+
+@compat.untracked()
+def load(
+    path: str | os.PathLike[str],
+    net: Any,
+    trainer: Any = None,
+    sampler: DistributedSampler | None = None,
+    kvstore: Horovod | None = None,
+) -> Any:
+    """Restores what it is given, and returns the saved `extra`. All ranks must call it.
+
+    A checkpoint that is damaged, or does not fit, is refused on all ranks before anything changes.
+    """
+    training = Training(net, trainer, sampler, kvstore)
+    meeting.meet(training.group, "checkpoint.load() (all ranks must call it)")
+    with meeting.failing_together(training.group):
+        saved = folder.Saved(Path(path), training.group)
+    meeting.meet(training.group, "checkpoint.load()", **{"the checkpoint": saved.generation})
+    with meeting.failing_together(training.group):
+        restoration = Restoration(training, saved)
+    return restoration.apply()
+
+
+def exists(path: str | os.PathLike[str]) -> bool:
+    """Whether a save into this folder has ever been completed."""
+    return Path(path, folder.MANIFEST).is_file()

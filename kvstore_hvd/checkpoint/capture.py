@@ -1,0 +1,124 @@
+"""Describes this rank's share of a training state. Values are read later, one tensor at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from typing import Any, Callable
+
+import mxnet as mx
+import numpy as np
+
+from kvstore_hvd import compat
+from kvstore_hvd.checkpoint import trees
+from kvstore_hvd.checkpoint.folder import Part
+from kvstore_hvd.checkpoint.training import Training, own_box, whole_shape
+from kvstore_hvd.plans.boxes import Box, Shape
+from kvstore_hvd.plans.layout import Span
+from kvstore_hvd.sync.update import Shard
+
+# Tied to this process's numbering of the parameters, or set anew in every step.
+_NOT_STATE = {
+    *("param_dict", "idx2name", "sym_info", "lr_mult", "wd_mult", "lr_scheduler"),
+    *("_index_update_count", "_all_index_update_counts", "rescale_grad", "allow_np_array"),
+}
+
+
+def capture(training: Training, extra: Any) -> tuple[dict[str, Any], dict[str, Part]]:
+    parts = _Parts()
+    parameters: dict[str, Any] = {name: {} for name in training.parameters}
+    for name, parameter in training.parameters.items():
+        if parameter._data is not None:
+            parts.add_slice(f"weight/{name}", parameter, _weight(training, name), None)
+    description: dict[str, Any] = {"mxnet": mx.__version__, "parameters": parameters}
+    if training.trainer:
+        _capture_optimizer(training, parts, parameters)
+        for name, kind, array in training.compression_memory():
+            parameter = training.parameters[name]
+            if kind == "residual":
+                label = f"residual/{name}/{training.replica.group.rank}"
+                parts.add_slice(label, parameter, array, None)
+            else:
+                parts.add_whole(factor_name(name, parameter), array)
+    if training.group.rank == 0:
+        description["extra"] = trees.encode(extra, parts.numbered("extra"))
+        description["sampler"] = training.sampler._position() if training.sampler else None
+        description["trainer"] = training.trainer and _describe_trainer(training, parts)
+    return description, parts.by_name
+
+
+def factor_name(name: str, parameter: Any) -> str:
+    """PowerSGD's factor belongs to one slice of a matrix, and is of no use for another."""
+    box = own_box(parameter)
+    return f"factor/{name}/{list(box.start)}+{list(box.shape)}"
+
+
+class _Parts:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Part] = {}
+
+    def add_whole(self, name: str, array: Any) -> str:
+        return self._add(name, array.shape, Box.whole(array.shape).cut((0, array.size)), array)
+
+    def add_slice(self, name: str, parameter: Any, array: Any, span: Span | None) -> str:
+        """For an array with an element for each of the parameter's own, or for a span of those."""
+        box = own_box(parameter)
+        return self._add(name, whole_shape(parameter), box.cut(span or (0, box.size)), array)
+
+    def numbered(self, prefix: str) -> Callable[[Any], str]:
+        numbers = itertools.count()
+        return lambda array: self.add_whole(f"{prefix}/{next(numbers)}", array)
+
+    def _add(self, name: str, shape: Shape, boxes: list[Box], array: Any) -> str:
+        values = array.copy if isinstance(array, np.ndarray) else array.asnumpy
+        self.by_name[name] = Part(tuple(shape), np.dtype(array.dtype).name, boxes, values)
+        return name
+
+
+def _weight(training: Training, name: str) -> Any:
+    parameter = training.parameters[name]
+    return compat.legacy(
+        parameter._data[0] if parameter._stype == "default" else parameter._reduce()
+    )
+
+
+def _capture_optimizer(training: Training, parts: _Parts, parameters: dict[str, Any]) -> None:
+    updater, replica = training.updaters()[0], training.replica
+    common = replica.update.common_states() if replica else updater.states
+    shards = [Shard(key, None, state) for key, state in common.items()]
+    shards += replica.update.shards() if replica else []
+    names = {key: name for name, key in training.keys.items()}
+    for shard in shards:
+        name = names[shard.key]
+        parameters[name]["state"] = _encode_state(parts, name, training.parameters[name], shard)
+    for key, count in updater.optimizer._index_update_count.items():
+        parameters[names[key]]["updates"] = count
+
+
+def _encode_state(parts: _Parts, name: str, parameter: Any, shard: Shard) -> Any:
+    numbers = itertools.count()
+    box = own_box(parameter)
+
+    def put(array: Any) -> str:
+        label = f"state/{name}/{next(numbers)}"
+        if shard.span or tuple(array.shape) == box.shape:
+            return parts.add_slice(label, parameter, array, shard.span)
+        if box.shape != whole_shape(parameter):
+            raise ValueError(f"'{name}' is sliced, but its optimizer state is not element-wise.")
+        return parts.add_whole(label, array)
+
+    return trees.encode(shard.state, put)
+
+
+def _describe_trainer(training: Training, parts: _Parts) -> dict[str, Any]:
+    described = {}
+    for role, holder in training.attribute_holders().items():
+        if holder is not None:
+            attributes = {}
+            for name, value in getattr(holder, "__dict__", {}).items():
+                # What cannot be stored, such as a function, is set-up that the script repeats.
+                with contextlib.suppress(TypeError):
+                    if name not in _NOT_STATE:
+                        attributes[name] = trees.encode(value, parts.numbered(f"{role}/{name}"))
+            described[role] = {"class": type(holder).__name__, "attributes": attributes}
+    return {**described, "steps": training.replica.steps if training.replica else 0}

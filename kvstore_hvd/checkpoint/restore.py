@@ -1,0 +1,174 @@
+"""Checks that a checkpoint fits a training state, and only then puts it in."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NoReturn
+
+import mxnet as mx
+import numpy as np
+
+from kvstore_hvd import compat
+from kvstore_hvd.checkpoint import trees
+from kvstore_hvd.checkpoint.capture import factor_name
+from kvstore_hvd.checkpoint.folder import Saved
+from kvstore_hvd.checkpoint.training import Training, own_box, whole_shape
+from kvstore_hvd.plans.layout import Span
+from kvstore_hvd.sync.sparse import with_all_rows
+
+
+class Restoration:
+    def __init__(self, training: Training, saved: Saved) -> None:
+        self._training, self._saved, self._content = training, saved, saved.content
+        for name in sorted(training.all_names - self._content["parameters"].keys()):
+            self._refuse(f"it has no parameter '{name}'")
+        for name in sorted(self._content["parameters"].keys() - training.all_names):
+            self._refuse(f"the model has no parameter '{name}'")
+        # One that had not been used yet, and so had no shape, is left as it is.
+        self._parameters = {
+            name: p for name, p in training.parameters.items() if f"weight/{name}" in saved.tensors
+        }
+        for name, parameter in self._parameters.items():
+            self._check_parameter(name, parameter)
+        if training.trainer:
+            self._check_trainer()
+        if training.sampler is not None:
+            self._check_sampler(training.sampler._position()["length"])
+
+    def apply(self) -> Any:
+        training = self._training
+        for name, parameter in self._parameters.items():
+            self._set_weight(f"weight/{name}", parameter)
+        if training.trainer:
+            self._set_attributes()
+            self._set_states()
+            self._set_compression_memory()
+        if training.sampler is not None:
+            training.sampler._resume(self._content["sampler"])
+        return trees.decode(self._content["extra"], self._whole_array)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise ValueError(f"The checkpoint in {self._saved.path} does not fit: {reason}.")
+
+    def _check_parameter(self, name: str, parameter: Any) -> None:
+        shape, dtype = (
+            self._saved.shape(f"weight/{name}"),
+            self._saved.tensors[f"weight/{name}"]["dtype"],
+        )
+        own = shape if parameter.shape is None else whole_shape(parameter)
+        if len(own) != len(shape) or any(0 < a != b for a, b in zip(own, shape)):
+            self._refuse(f"'{name}' has shape {shape} there, and {own} in the model")
+        if np.dtype(parameter.dtype).name != dtype:
+            self._refuse(f"'{name}' is {dtype} there, and {np.dtype(parameter.dtype)} in the model")
+        if parameter._data is None and not parameter._deferred_init:
+            self._refuse(f"'{name}' is not initialised. Call initialize() first")
+
+    def _check_trainer(self) -> None:
+        described, version = self._content["trainer"], self._content["mxnet"]
+        if described is None:
+            self._refuse("it was saved without a Trainer")
+        if version.split(".")[0] != mx.__version__.split(".")[0]:
+            self._refuse(
+                f"MXNet {version} lays out its optimizer states differently. "
+                "Leave out the Trainer to load the weights alone"
+            )
+        holders = self._training.attribute_holders()
+        for role in ("optimizer", "scheduler"):
+            theirs = described.get(role, {}).get("class", "None")
+            ours = "None" if holders[role] is None else type(holders[role]).__name__
+            if theirs != ours:
+                self._refuse(f"its {role} is {theirs}, and the Trainer's is {ours}")
+
+    def _check_sampler(self, length: int) -> None:
+        position = self._content["sampler"]
+        if position is None:
+            self._refuse("it was saved without a sampler")
+        if position["length"] != length:
+            self._refuse(f"its sampler has {position['length']} samples, and this one {length}")
+
+    def _set_weight(self, tensor: str, parameter: Any) -> None:
+        if hasattr(parameter, "sliced_over"):
+            parameter.set_whole_shape(self._saved.shape(tensor))
+        else:
+            parameter.shape = self._saved.shape(tensor)
+        value = _array(self._saved.read(tensor, own_box(parameter)))
+        sparse = parameter._stype != "default"
+        parameter._load_init(value if sparse else compat.in_gluon_class(value), None)
+
+    def _set_attributes(self) -> None:
+        described = self._content["trainer"]
+        for role, holder in self._training.attribute_holders().items():
+            if holder is not None and role in described:
+                for name, tree in described[role]["attributes"].items():
+                    setattr(holder, name, trees.decode(tree, self._whole_array))
+        if self._training.replica:
+            self._training.replica.steps = described["steps"]
+
+    def _set_states(self) -> None:
+        training, replica = self._training, self._training.replica
+        facts = {name: self._content["parameters"][name] for name in training.keys}
+        readers = {
+            key: functools.partial(self._state, facts[name]["state"], training.parameters[name])
+            for name, key in training.keys.items()
+            if "state" in facts[name]
+        }
+        for updater in training.updaters():
+            updater.states = {} if replica else {key: read(None) for key, read in readers.items()}
+            updater.states_synced = dict.fromkeys(updater.states, False)
+        if replica:
+            replica.lay_out()
+            replica.restart_update()
+            for key, read in readers.items():
+                replica.update.adopt(key, read)
+        counts = {k: facts[n]["updates"] for n, k in training.keys.items() if "updates" in facts[n]}
+        devices = [context.device_id for context in compat.trainer_contexts(training.trainer)]
+        optimizer = training.trainer._optimizer
+        optimizer._all_index_update_counts = {device: dict(counts) for device in devices}
+        compat.select_device(optimizer, devices[0])
+
+    def _state(self, tree: Any, parameter: Any, span: Span | None) -> Any:
+        box = own_box(parameter)
+
+        def get(kind: str, tensor: str) -> Any:
+            if span:
+                values = [self._saved.read(tensor, part).reshape(-1) for part in box.cut(span)]
+                return _array(np.concatenate(values))
+            if self._saved.shape(tensor) != whole_shape(parameter):
+                return self._whole_array(kind, tensor)
+            return _of_kind(kind, self._saved.read(tensor, box))
+
+        return trees.decode(tree, get)
+
+    def _set_compression_memory(self) -> None:
+        saved = self._saved
+        for name, kind, array in self._training.compression_memory():
+            parameter, group = self._training.parameters[name], self._training.replica.group
+            if kind == "factor":
+                factor = factor_name(name, parameter)
+                if factor in saved.tensors and saved.shape(factor) == array.shape:
+                    array[:] = saved.read(factor)
+                continue
+            # Only the sum over the ranks is owed to the model, so they can be dealt out anyhow.
+            array[:] = 0
+            writer = group.rank
+            while (residual := f"residual/{name}/{writer}") in saved.tensors:
+                array += _array(saved.read(residual, own_box(parameter))).as_in_context(
+                    array.context
+                )
+                writer += group.size
+
+    def _whole_array(self, kind: str, tensor: str) -> Any:
+        return _of_kind(kind, self._saved.read(tensor))
+
+
+def _of_kind(kind: str, values: np.ndarray) -> Any:
+    if kind == "numpy":
+        return values
+    if kind == "row_sparse":
+        return with_all_rows(_array(values))
+    return _array(values).as_np_ndarray() if kind == "mx.np" else _array(values)
+
+
+def _array(values: np.ndarray) -> Any:
+    with mx.np_shape(mx.is_np_shape() or not (values.ndim and values.size)):
+        return mx.nd.array(values, mx.cpu(), values.dtype)

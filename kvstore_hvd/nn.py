@@ -1,0 +1,63 @@
+"""Layers and functions for models that are spread over ranks.
+
+The collectives can be differentiated. An array that is the same on all ranks is *shared*;
+one that differs is a rank's *own*. `kvstore=None` gives the one-process form of anything here.
+"""
+
+from __future__ import annotations
+
+from mxnet.ndarray import NDArray
+
+from kvstore_hvd import compat
+from kvstore_hvd.parallel import functions
+from kvstore_hvd.parallel.attention import MultiHeadAttention
+from kvstore_hvd.parallel.batch_norm import SyncBatchNorm, average_running_statistics
+from kvstore_hvd.parallel.block import group_of
+from kvstore_hvd.parallel.clipping import clip_global_norm
+from kvstore_hvd.parallel.dense import ColumnDense, RowDense
+from kvstore_hvd.parallel.sliced_parameter import slices
+from kvstore_hvd.parallel.vocabulary import SlicedEmbedding, SlicedSoftmaxCrossEntropyLoss
+from kvstore_hvd.store import Horovod
+
+__all__ = [
+    "ColumnDense",
+    "MultiHeadAttention",
+    "RowDense",
+    "SlicedEmbedding",
+    "SlicedSoftmaxCrossEntropyLoss",
+    "SyncBatchNorm",
+    "add_parts",
+    "allreduce",
+    "average_running_statistics",
+    "clip_global_norm",
+    "gather",
+    "scatter",
+    "share",
+]
+
+
+def share(x: NDArray, kvstore: Horovod | None) -> NDArray:
+    """A shared array that each rank is about to use in its own way. Backward, it sums."""
+    return compat.like(functions.share(group_of(kvstore), compat.legacy(x)), x)
+
+
+def add_parts(x: NDArray, kvstore: Horovod | None) -> NDArray:
+    """The sum of own arrays, for ranks that all go on to the same loss."""
+    return compat.like(functions.add_parts(group_of(kvstore), compat.legacy(x)), x)
+
+
+def allreduce(x: NDArray, kvstore: Horovod | None) -> NDArray:
+    """The sum of own arrays, for ranks that each have their own loss. Backward, it sums too."""
+    return compat.like(functions.allreduce(group_of(kvstore), compat.legacy(x)), x)
+
+
+def gather(x: NDArray, kvstore: Horovod | None, axis: int = -1) -> NDArray:
+    """Own slices, of any lengths, joined into a shared array."""
+    return compat.like(functions.gather(group_of(kvstore), compat.legacy(x), axis), x)
+
+
+def scatter(x: NDArray, kvstore: Horovod | None, axis: int = -1) -> NDArray:
+    """This rank's slice of a shared array. The first `length % ranks` ranks get one more."""
+    group = group_of(kvstore)
+    spans = slices(f"Axis {axis} of the array", x.shape[axis], group.size)
+    return compat.like(functions.scatter(group, compat.legacy(x), axis, spans), x)
