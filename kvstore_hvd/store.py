@@ -247,5 +247,5 @@ class Horovod(mx.kv.KVStore):
     def _copy_out(self, key: Key, outputs: list[NDArray]) -> None:
         value = self._keys.value(key)
         for output in outputs:
-            if value.size and output is not value:
+            if all(value.shape) and output is not value:
                 value.copyto(output)

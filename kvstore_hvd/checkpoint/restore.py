@@ -93,7 +93,8 @@ class Restoration:
             parameter.shape = self._saved.shape(tensor)
         value = _array(self._saved.read(tensor, own_box(parameter)))
         sparse = parameter._stype != "default"
-        parameter._load_init(value if sparse else compat.in_gluon_class(value), None)
+        value = value if sparse else compat.in_gluon_class(value)
+        mx.gluon.Parameter._load_init(parameter, value, None)  # a sliced one's takes the whole
 
     def _set_attributes(self) -> None:
         described = self._content["trainer"]

@@ -26,7 +26,9 @@ class Training:
         if sampler is not None and not isinstance(sampler, DistributedSampler):
             raise TypeError(f"sampler must be a DistributedSampler, not {type(sampler).__name__}.")
         self.trainer, self.sampler = trainer, sampler
-        self.replica: Any = trainer and replica_of(trainer)
+        self.replica: Any = None
+        if trainer is not None:
+            self.replica = replica_of(trainer)
         ours = self.replica and kvstore is None
         self.group: Group = self.replica.store._whole if ours else group_of(kvstore)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import ctypes
 import pickle
+import weakref
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Callable
@@ -44,9 +45,8 @@ class Landing:
 
     def __init__(self, array: NDArray) -> None:
         self.array = array
-
-    def __del__(self) -> None:
-        self.array.wait_to_read()
+        # Not __del__: in a reference cycle the array could be freed first.
+        weakref.finalize(self, array.wait_to_read).atexit = False
 
 
 def byte_size(array: NDArray) -> int:

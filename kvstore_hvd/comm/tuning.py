@@ -12,7 +12,7 @@ import psutil
 import threadpoolctl
 from mxnet.base import _LIB, check_call
 
-_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
 def set_defaults(timeout: float) -> None:
@@ -57,7 +57,7 @@ class CoreShare:
         self._threads = max(1, cores // rivals)
         self._active = rivals > 1 and not _is_set("OMP_NUM_THREADS", "MXNET_OMP_MAX_THREADS")
         self._limited: set[int] = set()
-        self._task = _Task(lambda *_: _LIB.MXSetNumOMPThreads(self._threads) and None)
+        self._task = Task(lambda *_: _LIB.MXSetNumOMPThreads(self._threads) and None)
         if self._active:
             check_call(_LIB.MXSetNumOMPThreads(self._threads))
             if not _is_set("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):

@@ -122,7 +122,7 @@ def _hook_trainer() -> None:
     @_wrap(mx.autograd._RecordingStateScope, "__enter__")
     def start_recording(original: Method, scope: Any) -> Any:
         if scope._enter_is_record:
-            trainer.before_training_pass()
+            gluon_param.rebuild_static_graphs()
         return original(scope)
 
 
@@ -143,6 +143,13 @@ def _hook_parameter() -> None:
             param.forget_table()
             param.weights.initialized(param)
 
+    @_wrap(mx.gluon.Parameter, "_check_and_get")
+    def read(original: Method, parameter: Any, *args: Any, **kwargs: Any) -> Any:
+        param = gluon_param.trained.get(id(parameter))
+        if param and param.weights.has_news and mx.autograd.is_recording():
+            param.weights.before_forward()
+        return original(parameter, *args, **kwargs)
+
     def note_edit(original: Method, parameter: Any, *args: Any, **kwargs: Any) -> None:
         original(parameter, *args, **kwargs)
         param = gluon_param.trained.get(id(parameter))
@@ -156,13 +163,19 @@ def _hook_parameter() -> None:
 
 
 def _hook_hybridize() -> None:
-    @_wrap(mx.gluon.HybridBlock, "hybridize")
     def hybridize(original: Method, block: Any, *args: Any, **kwargs: Any) -> None:
         original(block, *args, **kwargs)
         family: list[Any] = []
         block.apply(family.append)
         if any(isinstance(member, gluon_param.Communicates) for member in family):
             block._active = False
+
+    # MXNet's use_np gives a class its own copy of every method that it inherits.
+    classes = [mx.gluon.HybridBlock]
+    for kind in classes:
+        classes += kind.__subclasses__()
+        if "hybridize" in vars(kind):
+            _wrap(kind, "hybridize")(hybridize)
 
 
 def _hook_module() -> None:

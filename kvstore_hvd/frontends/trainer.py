@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from typing import Any, Callable
 
 import numpy as np
@@ -18,18 +17,9 @@ from kvstore_hvd.sync import optimizers
 from kvstore_hvd.sync.compression import Compression
 from kvstore_hvd.sync.replica import Replica, Setup
 
-_live: list[weakref.ref[TrainerReplica]] = []
-
 
 def replica_of(trainer: Any) -> TrainerReplica | None:
     return vars(trainer).get("_horovod_replica")
-
-
-def before_training_pass() -> None:
-    for reference in list(_live):
-        if replica := reference():
-            replica.weights.before_forward()
-    gluon_param.rebuild_static_graphs()
 
 
 class TrainerReplica(Replica):
@@ -69,7 +59,6 @@ class TrainerReplica(Replica):
         trainer._kvstore, trainer._update_on_kvstore = store, self.sharded
         trainer._kv_initialized, trainer._distributed, trainer._params_to_init = True, True, []
         trainer._horovod_replica = self
-        _live.append(weakref.ref(self, _live.remove))
         self.weights.take_first_ranks()
 
     def __reduce__(self) -> tuple[Any, ...]:

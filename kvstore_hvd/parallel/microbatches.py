@@ -85,7 +85,7 @@ class Microbatches:
         self._finish_previous()
         received = _floats(waiting.inputs) if stage.upstream else []
         own = [array for p in stage.parameters for array in p._grad or ()]
-        if _floats(outputs) and (received or own):
+        if _floats(outputs):
             mx.autograd.backward(_floats(outputs), head_gradients)
         for_upstream = [array.grad for array in received]
         if stage.upstream:
@@ -99,8 +99,7 @@ class Microbatches:
         if self._seeds:
             mx.random.seed(self._seeds[microbatch])
         with mx.autograd.record():
-            # The reshape puts on the tape an output that was only passed through.
-            return [array.reshape(array.shape) for array in self._stage.compute(microbatch, inputs)]
+            return [_on_tape(array) for array in self._stage.compute(microbatch, inputs)]
 
     def _rehearse(self, microbatch: int, inputs: Arrays) -> Arrays:
         """A training pass that keeps nothing, not even BatchNorm's new running statistics."""
@@ -136,6 +135,15 @@ class Microbatches:
         for array in self._running:
             compat.legacy(array).wait_to_read()
         self._running = []
+
+
+def _on_tape(array: NDArray) -> NDArray:
+    """A backward pass refuses an output that no variable has gone into, such as a mask."""
+    if not _floats([array]):
+        return array
+    zero = mx.nd.zeros(1, array.context, array.dtype)
+    zero.attach_grad()
+    return mx.nd.broadcast_add(array, zero)
 
 
 def _floats(arrays: Arrays) -> Arrays:

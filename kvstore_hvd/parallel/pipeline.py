@@ -13,7 +13,7 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import compat
 from kvstore_hvd.comm import meeting
-from kvstore_hvd.frontends.trainer import before_training_pass
+from kvstore_hvd.frontends import gluon_param
 from kvstore_hvd.parallel.block import group_of
 from kvstore_hvd.parallel.microbatches import Arrays, Microbatches, Stage
 from kvstore_hvd.parallel.stages import Stages
@@ -100,7 +100,10 @@ class Pipeline:
         plan = actions(self._schedule, self._group.rank, self._group.size, len(spans))
         work = self._work(compute, sources, spans)
         with self._stages.accumulating():
-            before_training_pass()
+            # With recomputation, the first pass over the weights is not a recorded one.
+            for parameter in self._stages.own:
+                if param := gluon_param.trained.get(id(parameter)):
+                    param.weights.before_forward()
             work.train(list(plan), self._recompute)
         return self._results(work)
 

@@ -77,12 +77,13 @@ class Replica:
             self.group, lambda: self._note(updates), numbers, self.gradients.raise_earlier_error
         )
         self._finish_reduce(outcome, fresh)
-        self.weights.warn_if_outdated()
+        self.weights.after_header()
 
     @compat.untracked()
     def mirror(self, outcome: meeting.Outcome) -> None:
         """Takes part in a step for which this rank has no data."""
         order = outcome.note.order
+        self.weights.followed()
         self.optimizer.lr, self.optimizer.wd = order.lr, order.wd
         leader, own = self.group.ranks[outcome.leader or 0], self.group.ranks[self.group.rank]
         facts = self._note(order.updates).facts

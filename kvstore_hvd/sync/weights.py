@@ -26,6 +26,7 @@ class WeightSync:
         self._twins = twins  # ranks that hold other slices of the sliced parameters
         self._edited: set[int] = set()
         self._outdated: list[str] = []
+        self._stepping = False
         # Even with no edit of its own, a rank looks once for another's: rank 0 may have resumed.
         self._unchecked = True
         meeting.offer(group, f"{name}.weights", self._serve)
@@ -40,6 +41,10 @@ class WeightSync:
     def edited(self, param: Param) -> None:
         self._edited.add(param.key)
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._edited or self._unchecked or self._outdated)
+
     def before_forward(self) -> None:
         self._outdated.clear()
         if self._edited or self._unchecked:
@@ -47,10 +52,17 @@ class WeightSync:
             self._send_edits()
 
     def before_step(self) -> None:
+        self._unchecked = False
         if self._edited:
             self._send_edits()
+        self._stepping = True
 
-    def warn_if_outdated(self) -> None:
+    def followed(self) -> None:
+        """This rank takes part in a step with no data, and so with no forward pass."""
+        self._unchecked = False
+
+    def after_header(self) -> None:
+        self._stepping = False
         if self._outdated:
             warnings.warn(
                 f"Rank {self._group.ranks[self._group.rank]} took this step's gradient before it "
@@ -96,12 +108,12 @@ class WeightSync:
                     )
                 roots[key] = rank if edited else roots.get(key, 0)
         params = [self._params[key] for key in sorted(roots)]
+        used = [p for p in params if p.has_gradient() or (self._stepping and p.trainable)]
+        before = {param: _checksum(param) for param in used}
         for param in params:
             if not param.ready:
                 param.initialize(shapes[param.key])
         self._edited -= roots.keys()
-
-        before = {param: _checksum(param) for param in params if param.has_gradient()}
         self.copy_from(params, [roots[param.key] for param in params])
         self._outdated += [p.label for p, checksum in before.items() if _checksum(p) != checksum]
 

@@ -1,0 +1,114 @@
+"""Models, data and the oracle: a scenario runs on the ranks, and again as one plain process."""
+
+import hashlib
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import gluon
+from mxnet.gluon import nn
+
+MXNET_2 = mx.__version__.startswith("2.")
+only_mxnet_1 = pytest.mark.skipif(MXNET_2, reason="MXNet 2 lacks this")
+both_modes = pytest.mark.parametrize("sharded", [False, True], ids=["replicated", "sharded"])
+
+
+def array(values, dtype="float32", context=None):
+    """In the class that Gluon uses at the moment."""
+    made = mx.nd.array(np.asarray(values), context, dtype)
+    return made.as_np_ndarray() if mx.util.is_np_array() else made
+
+
+def parameter(block, name, **options):
+    made = gluon.Parameter(name, **options) if MXNET_2 else block.params.get(name, **options)
+    setattr(block, name, made)
+
+
+def parameters(net):
+    return net._collect_params_with_prefix()
+
+
+def weights(net):
+    ready = {name: p for name, p in parameters(net).items() if p._data is not None}
+    return {name: p._reduce().asnumpy() for name, p in ready.items()}
+
+
+def sequence(*blocks):
+    net = nn.HybridSequential()
+    net.add(*blocks)
+    return net
+
+
+def mlp(deferred=False):
+    sizes = (0, 0, 0) if deferred else (5, 7, 11)
+    return sequence(
+        nn.Dense(7, "tanh", in_units=sizes[0]),
+        nn.Dense(11, "tanh", in_units=sizes[1]),
+        nn.Dense(1, in_units=sizes[2]),
+    )
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    assert found.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], tolerance, tolerance, err_msg=name)
+
+
+def assert_identical(kv, values):
+    digests = {name: hashlib.sha1(value.tobytes()).hexdigest() for name, value in values.items()}
+    assert kv.allgather_object(digests) == [digests] * kv.num_workers
+
+
+class Side:
+    """One rank of `kv` with its own seed and samples, or with `alone` one process that has rank
+    0's seed, all the samples and no store."""
+
+    def __init__(self, kv, alone=False, sharded=False, sizes=None, shape=(5,)):
+        self.kv, self.alone, self.sharded, self.shape = kv, alone, sharded, shape
+        self.sizes = sizes or [4] * kv.num_workers
+        self.ranks = list(range(kv.num_workers)) if alone else [kv.rank]
+
+    def start(self, net, seed=0, contexts=None):
+        mx.random.seed(100 * seed + self.ranks[0])
+        net.initialize(mx.init.Xavier(), contexts)
+        return net
+
+    def trainer(self, net, optimizer="adam", settings=None, **options):
+        params = net.collect_params() if hasattr(net, "collect_params") else net
+        if isinstance(optimizer, str):
+            settings = {"learning_rate": 0.05, **(settings or {})}
+        ours = {"kvstore": self.kv, "update_on_kvstore": self.sharded or None, **options}
+        return gluon.Trainer(
+            params, optimizer, settings, **({"kvstore": None} if self.alone else ours)
+        )
+
+    def samples(self, step, rank):
+        random = np.random.default_rng([step, rank])
+        size = self.sizes[rank]
+        return random.normal(size=(size, *self.shape)), random.normal(size=(size, 1))
+
+    def batch(self, step, dtype="float32"):
+        parts = zip(*(self.samples(step, rank) for rank in self.ranks))
+        return [array(np.concatenate(part), dtype) for part in parts]
+
+    def backward(self, net, step, dtype="float32"):
+        x, y = self.batch(step, dtype)
+        with mx.autograd.record():
+            loss = (net(x) - y) ** 2
+        loss.backward()
+
+    def train(self, net, trainer, steps, **options):
+        for step in range(steps) if isinstance(steps, int) else steps:
+            self.backward(net, step)
+            trainer.step(sum(self.sizes), **options)
+        return weights(net)
+
+
+def compare(kv, scenario, tolerance=1e-5, **options):
+    """`scenario(side)` returns named arrays, which must be one process's, and the same bits on
+    all ranks."""
+    found = scenario(Side(kv, **options))
+    assert_identical(kv, found)
+    assert found
+    assert_close(found, scenario(Side(kv, alone=True, **options)), tolerance)
+    return found

@@ -1,0 +1,100 @@
+import mxnet as mx
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+several = pytest.mark.ranks(2, 3)
+
+
+def rows(rank, count, dtype="float32"):
+    return np.random.default_rng(rank).integers(1, 5, (count, 2)).astype(dtype)
+
+
+def on_device(values):
+    with mx.np_shape(True):
+        return mx.nd.array(values, mx.cpu(1), values.dtype.name)
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", "min", "max", "prod"])
+def test_allreduce(kv, op):
+    own = on_device(rows(kv.rank, 3))
+    result = kv.allreduce(own, op)
+    expected = getattr(np, op)([rows(rank, 3) for rank in range(kv.num_workers)], axis=0)
+    assert_allclose(result.asnumpy(), expected, 1e-6)
+    assert_array_equal(own.asnumpy(), rows(kv.rank, 3))
+    assert (type(result), result.context) == (mx.nd.NDArray, mx.cpu(1))
+
+
+def test_results_keep_the_numpy_class(kv, numpy_mode):
+    matrix = mx.np.ones((kv.num_workers, 2), dtype="float16")
+    for call in (kv.allreduce, kv.allgather, kv.reducescatter, kv.alltoall):
+        result = call(matrix)
+        assert (type(result), result.dtype) == (mx.np.ndarray, np.float16)
+    assert kv.allreduce(mx.np.array(2.0)).item() == 2 * kv.num_workers
+    assert kv.allreduce(mx.np.zeros((0, 2))).shape == (0, 2)
+
+
+@pytest.mark.parametrize("counts", [(0, 1, 4), (3, 0, 0), (0, 0, 0), (2, 2, 2)])
+def test_allgather_of_uneven_rows_is_exact(kv, numpy_mode, counts):
+    parts = [rows(rank, counts[rank], "int64") + 2**40 for rank in range(kv.num_workers)]
+    assert_array_equal(kv.allgather(on_device(parts[kv.rank])).asnumpy(), np.concatenate(parts))
+
+
+@pytest.mark.parametrize("op", ["sum", "mean"])
+@pytest.mark.parametrize("count", [0, 1, 2, 7])
+def test_reducescatter(kv, numpy_mode, count, op):
+    whole = getattr(np, op)([rows(rank, count) for rank in range(kv.num_workers)], axis=0)
+    expected = np.array_split(whole, kv.num_workers)[kv.rank]
+    found = kv.reducescatter(on_device(rows(kv.rank, count)), op)
+    assert found.shape == expected.shape
+    assert_allclose(found.asnumpy(), expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "table", [[[1, 0, 3], [2, 2, 0], [0, 4, 1]], [[0, 2, 0], [0] * 3, [0] * 3]]
+)
+def test_alltoall_with_uneven_splits(kv, numpy_mode, table):
+    splits = np.array(table)[: kv.num_workers, : kv.num_workers]
+    held = [rows(rank, sum(own), "int32") + 10 * rank for rank, own in enumerate(splits)]
+    expected = [np.split(part, np.cumsum(own))[kv.rank] for part, own in zip(held, splits)]
+    found = kv.alltoall(on_device(held[kv.rank]), splits[kv.rank].tolist())
+    assert_array_equal(found.asnumpy(), np.concatenate(expected))
+
+
+def test_objects(kv):
+    last = kv.num_workers - 1
+    assert kv.broadcast_object({"from": last} if kv.rank == last else None, last) == {"from": last}
+    assert kv.allgather_object("x" * kv.rank) == ["x" * rank for rank in range(kv.num_workers)]
+
+
+@several
+@pytest.mark.parametrize("wrong", [[1, 0, 0], [5, -1, 0], [4]])
+def test_splits_that_do_not_add_up_raise_on_all_ranks(kv, wrong):
+    splits = (wrong if kv.rank == 1 else [4, 0, 0])[: kv.num_workers]
+    with pytest.raises(ValueError, match="rank 1 cannot send its 4 rows"):
+        kv.alltoall(mx.nd.ones((4, 2)), splits)
+
+
+@several
+@pytest.mark.parametrize("call", ["allreduce", "allgather", "reducescatter", "alltoall"])
+def test_shapes_or_dtypes_that_disagree_raise_on_all_ranks(kv, call):
+    with pytest.raises(
+        ValueError, match=rf"disagree in kv.{call}.*2,?\) on rank 0.*3,?\) on rank 1"
+    ):
+        getattr(kv, call)(mx.nd.ones((6, 2 + kv.rank)))
+    with pytest.raises(ValueError, match="dtype is float32 on rank 0 and int32 on rank 1"):
+        getattr(kv, call)(mx.nd.ones((6, 2), dtype="int32" if kv.rank else "float32"))
+
+
+@several
+def test_ranks_in_different_calls_are_told_so(kv):
+    with pytest.raises(RuntimeError, match=r"rank 0 in kv.barrier\(\); rank.* in kv.allreduce"):
+        kv.barrier() if kv.rank == 0 else kv.allreduce(mx.nd.ones(1))
+
+
+@several
+def test_arrays_beyond_32_bit_counts_are_refused(kv):
+    untouched = mx.nd.empty((2**15, 2**14))  # 2 GiB that are never allocated
+    for call in (kv.allgather, kv.reducescatter):
+        with pytest.raises(ValueError, match="limit is 2,147,483,647"):
+            call(untouched)

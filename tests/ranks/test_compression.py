@@ -1,0 +1,128 @@
+import mxnet as mx
+import numpy as np
+import pytest
+from kit import Side, assert_close, assert_identical, both_modes, sequence, weights
+from mxnet.gluon import nn
+from numpy.testing import assert_allclose, assert_array_equal
+
+import kvstore_hvd
+
+COMPRESSORS = [
+    {"type": "fp16"},
+    {"type": "2bit", "threshold": 0.5},
+    {"type": "1bit", "threshold": 0},
+    {"type": "powersgd", "rank": 2},
+]
+each_compressor = pytest.mark.parametrize("compression", COMPRESSORS, ids=lambda one: one["type"])
+
+
+def gradient(rank, turn=0, shape=(41, 63)):
+    return np.random.default_rng([rank, turn]).normal(size=shape).astype("float32")
+
+
+def pushpull(kv, values):
+    own = mx.nd.array(values, dtype=values.dtype)
+    kv.pushpull("key", own)
+    assert_identical(kv, {"sum": own.asnumpy()})
+    return own.asnumpy()
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1, 6e4, 1e15, 0])
+def test_fp16_neither_overflows_nor_underflows(kv, scale):
+    kv.set_gradient_compression({"type": " FP16"})
+    exact = sum(gradient(rank) * scale for rank in range(kv.num_workers))
+    assert_allclose(pushpull(kv, gradient(kv.rank) * scale), exact, 0, 1e-2 * scale)
+
+
+@pytest.mark.parametrize("kind", ["2bit", "1bit"])
+def test_thresholds_and_error_feedback(kv, kind):
+    kv.set_gradient_compression({"type": kind, "threshold": 0.75})
+    residuals = np.zeros((kv.num_workers, 41, 63), "float32")
+    for turn in range(4):
+        gradients = [np.round(gradient(rank, turn) * 4) / 4 for rank in range(kv.num_workers)]
+        residuals += gradients
+        if kind == "2bit":
+            sent = 0.75 * (residuals >= 0.75) - 0.75 * (residuals <= -0.75)
+        else:
+            sent = np.where(residuals > 0.75, 1, -1)
+        residuals -= sent
+        assert_array_equal(pushpull(kv, gradients[kv.rank]), sent.sum(0))
+
+
+def test_powersgd_is_exact_for_a_low_rank_and_loses_nothing_over_time(kv):
+    kv.set_gradient_compression({"type": "powersgd", "rank": 2})
+    low = gradient(0, 0, (41, 2)) @ gradient(0, 1, (2, 63))
+    ranks = range(kv.num_workers)
+    assert_allclose(pushpull(kv, low * (kv.rank + 1)), low * sum(r + 1 for r in ranks), 0, 2e-3)
+    delivered = sum(pushpull(kv, gradient(kv.rank) * (turn == 0)) for turn in range(30))
+    assert_allclose(delivered, sum(map(gradient, ranks)), 0, 2e-3)
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize(("compression", "factor"), list(zip(COMPRESSORS, [1.99, 16, 31, 12])))
+def test_fewer_bytes_are_sent(kv, compression, factor):
+    kv.set_gradient_compression(compression)
+    kv.pushpull(0, mx.nd.array(gradient(0)))
+    assert 0 < kv.stats()["bytes_sent"] < gradient(0).nbytes / factor
+
+
+def start(side, compression, seed=0):
+    net = side.start(sequence(nn.Dense(24, "tanh", in_units=20), nn.Dense(1, in_units=24)), seed)
+    return net, side.trainer(net, "sgd", {"momentum": 0.5}, compression_params=compression)
+
+
+@each_compressor
+def test_sharding_and_a_checkpoint_change_nothing(kv, compression, folder):
+    replicated, sharded = (Side(kv, sharded=mode, shape=(20,)) for mode in (False, True))
+    expected = replicated.train(*start(replicated, compression), 6)
+    assert_identical(kv, expected)
+    assert kv.stats()["steps"] == 6
+    assert not np.array_equal(
+        replicated.train(*start(replicated, None), 6)["0.weight"], expected["0.weight"]
+    )
+
+    net, trainer = start(sharded, compression)
+    sharded.train(net, trainer, 3)
+    kvstore_hvd.checkpoint.save(folder, net, trainer)
+    net, trainer = start(sharded, compression, seed=1)
+    kvstore_hvd.checkpoint.load(folder, net, trainer)
+    assert_close(sharded.train(net, trainer, [3, 4, 5]), expected, 1e-6)
+    assert_identical(kv, weights(net))
+
+
+@both_modes
+@each_compressor
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_sum_reaches_the_real_gradient(kv, sharded, compression, dtype):
+    """Each rank's gradient is a matrix of rank 1 whose values all the compressors can send."""
+    side = Side(kv, sharded=sharded)
+    net = side.start(nn.Dense(16, use_bias=False, in_units=16, dtype=dtype))
+    compression = {**compression, "threshold": 1} if compression["type"] == "2bit" else compression
+    trainer = side.trainer(net, "sgd", {"multi_precision": True}, compression_params=compression)
+    signs = np.sign(np.outer(gradient(0, 0, 16), gradient(0, 1, 16))).astype(dtype)
+    before = net.weight.data().asnumpy()
+    with mx.autograd.record():
+        loss = net.weight.data().as_nd_ndarray() * mx.nd.array(signs, dtype=dtype)
+    loss.backward()
+    trainer.allreduce_grads()
+    assert_allclose(net.weight.grad().asnumpy(), signs * kv.num_workers, 1e-3)
+    trainer.update(kv.num_workers)
+    assert_allclose(net.weight.data().asnumpy(), before - 0.05 * signs, 0, 1e-3)
+    assert_identical(kv, weights(net))
+
+
+@pytest.mark.parametrize(
+    ("compression", "words"),
+    [
+        ({"type": "zip"}, "none, fp16, 2bit, 1bit, powersgd"),
+        ("fp16", "needs a dict"),
+        ({"type": "2bit", "treshold": 1}, "no option 'treshold'. Its options: threshold"),
+        ({"type": "2bit", "threshold": 0}, "above 0"),
+        ({"type": "powersgd", "rank": 1.5}, "whole number"),
+    ],
+)
+def test_bad_settings_are_refused_at_set_up(kv, compression, words):
+    with pytest.raises(ValueError, match=words):
+        kv.set_gradient_compression(compression)
+    with pytest.raises(ValueError, match=words):
+        start(Side(kv), compression)

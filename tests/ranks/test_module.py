@@ -1,0 +1,139 @@
+"""The Module API of MXNet 1.9."""
+
+import os
+
+import mxnet as mx
+import numpy as np
+import pytest
+from kit import both_modes, compare, only_mxnet_1
+
+pytestmark = only_mxnet_1
+SETTINGS = {"learning_rate": 0.1, "momentum": 0.9, "wd": 0.01}
+
+
+@pytest.fixture
+def kv(small_buckets, sharded, monkeypatch):
+    monkeypatch.setitem(os.environ, "MXNET_UPDATE_ON_KVSTORE", str(int(sharded)))
+    return small_buckets
+
+
+def regression(features):
+    hidden = mx.sym.FullyConnected(features, num_hidden=7, name="hidden").tanh()
+    return mx.sym.LinearRegressionOutput(
+        mx.sym.FullyConnected(hidden, num_hidden=1, name="out"), mx.sym.var("label")
+    )
+
+
+def weights(module):
+    return {name: value.asnumpy() for name, value in module.get_params()[0].items()}
+
+
+def prepare(side, module, shape, native=None):
+    size = 4 * len(side.ranks)
+    module.bind([("data", (size, *shape))], [("label", (size, 1))])
+    mx.random.seed(side.ranks[0])
+    module.init_params(mx.init.Normal(0.5))
+    module.init_optimizer((native or "local") if side.alone else side.kv, "sgd", SETTINGS)
+
+
+def step(module, x, y, **options):
+    shapes = {"provide_data": [("data", x.shape)], "provide_label": [("label", y.shape)]}
+    batch = mx.io.DataBatch([x], [y], **shapes, **options)
+    module.forward_backward(batch)
+    module.update()
+
+
+@both_modes
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("named", [False, True])
+def test_fit_with_a_fixed_parameter(kv, named, devices):
+    def scenario(side):
+        contexts = [mx.cpu(device) for device in range(1 if side.alone else devices)]
+        symbol = regression(mx.sym.var("data"))
+        module = mx.mod.Module(
+            symbol, ["data"], ["label"], context=contexts, fixed_param_names=["out_weight"]
+        )
+        x, y = (mx.nd.concat(*parts, dim=0) for parts in zip(*map(side.batch, range(3))))
+        mx.random.seed(side.ranks[0])
+        module.fit(
+            mx.io.NDArrayIter({"data": x}, {"label": y}, 4 * len(side.ranks)),
+            eval_metric="mse",
+            kvstore="local" if side.alone else "horovod" if named else kv,
+            optimizer_params=SETTINGS,
+            initializer=mx.init.Xavier(),
+            num_epoch=2,
+        )
+        return weights(module)
+
+    compare(kv, scenario)
+
+
+@both_modes
+def test_ranks_agree_once_the_optimizer_is_set_up(kv):
+    def scenario(side):
+        module = mx.mod.Module(regression(mx.sym.var("data")), ["data"], ["label"])
+        prepare(side, module, (5,))
+        return weights(module)
+
+    compare(kv, scenario)
+
+
+@both_modes
+def test_set_params_and_states_files(kv, folder):
+    def scenario(side):
+        module = mx.mod.Module(regression(mx.sym.var("data")), ["data"], ["label"])
+        prepare(side, module, (5,))
+        step(module, *side.batch(0))
+        path = str(folder / f"{side.alone}{kv.rank}")
+        module.save_optimizer_states(path)
+        older = {name: mx.nd.array(value) for name, value in weights(module).items()}
+        step(module, *side.batch(1))
+        module.set_params(older, {})
+        module.load_optimizer_states(path)
+        step(module, *side.batch(2))
+        return weights(module)
+
+    compare(kv, scenario)
+
+
+@both_modes
+def test_ranks_in_different_buckets(kv):
+    """Zeros pad the one process's batch to the longest, and add nothing to the sum over time."""
+
+    def symbol_for(_length):
+        return regression(mx.sym.var("data").sum(axis=1)), ["data"], ["label"]
+
+    def scenario(side):
+        module = mx.mod.BucketingModule(symbol_for, 3)
+        prepare(side, module, (3, 5))
+        for turn in range(4):
+            x, y = side.batch(turn)
+            lengths = [1 + (turn + rank) % 3 for rank in side.ranks]
+            x *= mx.nd.array(np.arange(3) < np.repeat(lengths, 4)[:, None]).expand_dims(2)
+            step(module, x[:, : max(lengths)], y, bucket_key=max(lengths))
+        return weights(module)
+
+    compare(kv, scenario, shape=(3, 5))
+
+
+@both_modes
+@pytest.mark.parametrize("stype", ["default", "row_sparse"])
+def test_a_sparse_embedding(kv, stype):
+    def scenario(side):
+        table = mx.sym.var("table", stype=stype, init=mx.init.Normal(0.5))
+        embedded = mx.sym.Embedding(mx.sym.var("data"), table, 30, 2, sparse_grad=True)
+        module = mx.mod.Module(regression(embedded), ["data"], ["label"])
+        with pytest.MonkeyPatch.context() as patch:
+            if side.alone:  # the native store serves rows only if it does the update
+                patch.setitem(os.environ, "MXNET_UPDATE_ON_KVSTORE", "1")
+            prepare(side, module, (5,), mx.kv.create("local"))
+        for turn in range(3):
+            x, y = side.batch(turn)
+            batch = mx.io.DataBatch([(x.abs() * 5).floor()], [y])
+            wanted = {"table": batch.data[0]} if stype == "row_sparse" else {}
+            module.prepare(batch, lambda _batch, wanted=wanted: wanted)
+            module.forward_backward(batch)
+            module.update()
+        return weights(module)
+
+    compare(kv, scenario)

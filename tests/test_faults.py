@@ -1,0 +1,110 @@
+"""Faults, each in a job of its own."""
+
+import re
+
+import pytest
+from kit import mlp
+from launch import ROOT, launch
+
+from kvstore_hvd import checkpoint
+
+both_controllers = pytest.mark.parametrize("controller", ["mpirun", "gloo"])
+
+
+def train(ranks, fault, *arguments, controller="mpirun", **variables):
+    env = {"PYTHONPATH": str(ROOT / "tests"), **variables}
+    script = "tests/jobs/training.py"
+    return launch(ranks, script, fault, *arguments, controller=controller, env=env, timeout=60)
+
+
+def assert_failed(job, *patterns, within=None):
+    assert job.status != 0, job.output
+    assert not job.survivors
+    for pattern in patterns:
+        assert re.search(pattern, job.output), job.output
+    if within:
+        assert job.ended - float(re.search(r"going wrong at ([\d.]+)", job.output)[1]) < within
+
+
+@both_controllers
+def test_an_exception_ends_the_job_and_leaves_the_checkpoint(controller, tmp_path):
+    job = train(3, "exception", tmp_path, controller=controller)
+    assert_failed(job, "Rank 1 failed", "in go_wrong", "ZeroDivisionError: a bad sample", within=10)
+    net = mlp()
+    net.initialize()
+    assert checkpoint.load(tmp_path, net) == "after step 2"
+
+
+@both_controllers
+@pytest.mark.parametrize(
+    ("fault", "pattern"),
+    [
+        ("SIGKILL", r"rank 1 .* signal 9|Process name: 1\s+Exit code: (137|-9)"),
+        ("SIGINT", r"(?s)Rank 1 failed.*KeyboardInterrupt"),
+        ("early exit", "Rank 1 has ended without reaching step 3 of trainer 0"),
+        ("engine error", r"(?s)Rank 1 failed.*scale parameter"),
+    ],
+)
+def test_one_ranks_end_ends_the_job(controller, fault, pattern):
+    assert_failed(train(2, fault, controller=controller), pattern, within=10)
+
+
+@both_controllers
+def test_a_late_rank_is_named_and_then_ends_the_job(controller):
+    job = train(3, "stall", controller=controller, KVSTORE_HVD_TIMEOUT="5")
+    late = "Rank 1 has not reached step 118 of trainer 0 after {} s; ranks 0 and 2 are waiting"
+    assert_failed(job, late.format(2.5), late.format(5), r"Rank 1 is at .*training.py, line \d+")
+
+
+def test_a_frozen_rank_is_named():
+    job = train(2, "SIGSTOP", KVSTORE_HVD_TIMEOUT="4")
+    assert_failed(job, "heard nothing from rank 1")
+
+
+def test_a_rank_that_never_creates_the_store():
+    code = """
+import os, time, kvstore_hvd
+time.sleep(1000) if os.environ["OMPI_COMM_WORLD_RANK"] == "1" else kvstore_hvd.create(timeout=2)
+"""
+    assert_failed(launch(2, "-c", code), "some rank has not created the store")
+
+
+@both_controllers
+def test_uneven_batches_without_join(controller):
+    job = train(3, "uneven batches", controller=controller)
+    assert_failed(job, "has ended without reaching step 5", r"DistributedSampler or join\(\)")
+
+
+@both_controllers
+def test_rank_0_may_go_on_alone(controller, tmp_path):
+    job = train(2, "rank 0 alone validates", tmp_path, controller=controller)
+    assert "saved by rank 0 of 2, local rank 0" in job.check()
+    assert (tmp_path / "states").exists()
+
+
+@pytest.mark.parametrize(
+    ("call", "pattern"),
+    [
+        ("reduces", r"kv.allreduce\(\)"),
+        ("calls hvd", "the script's own hvd.allreduce"),
+        ("saves sharded", "save_states .* all ranks must call it"),
+    ],
+)
+def test_a_collective_that_one_rank_calls_is_named(call, pattern, tmp_path):
+    job = train(2, f"rank 0 alone {call}", tmp_path)
+    assert_failed(job, f"Rank 1 has ended without reaching {pattern}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_ending_with_work_queued_is_always_clean():
+    for turn in range(20):
+        train(2, "queued work", controller="mpirun" if turn % 10 else "gloo").check()
+
+
+def test_the_log_and_the_timeline_have_names_that_a_user_knows(tmp_path):
+    timeline = tmp_path / "timeline.json"
+    job = train(2, "queued work", KVSTORE_HVD_LOG="1", HOROVOD_TIMELINE=str(timeline))
+    bucket = r"trainer 0\.bucket0\.\w*2[._]bias\+5"
+    for rank in range(2):
+        assert re.search(rf"kvstore_hvd rank {rank}: {bucket} \(allreduce, \d+ bytes", job.check())
+    assert re.search(bucket, timeline.read_text())

@@ -1,0 +1,120 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvstore_hvd.plans import layout, stalls
+from kvstore_hvd.plans.boxes import Box
+from kvstore_hvd.plans.matching import Description, match
+from kvstore_hvd.plans.schedules import SCHEDULES, Action, actions
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+sizes = st.lists(st.integers(0, 100), min_size=1, max_size=30)
+shapes = st.lists(st.integers(1, 4), max_size=4).map(tuple)
+
+
+@given(st.lists(st.tuples(st.integers(1, 100), st.sampled_from("ab"))), st.integers(1, 200))
+def test_buckets_hold_everything_once_in_order_and_within_the_limit(items, limit):
+    buckets = layout.fill_buckets([size for size, _ in items], [kind for _, kind in items], limit)
+    assert sorted(itertools.chain(*buckets)) == list(range(len(items)))
+    for bucket in buckets:
+        assert bucket == sorted(bucket)
+        assert len({items[index][1] for index in bucket}) == 1
+        assert len(bucket) == 1 or sum(items[index][0] for index in bucket) <= limit
+
+
+@given(st.integers(0, 5000), st.integers(1, 1024))
+def test_even_spans_are_numpys(total, parts):
+    lengths = [stop - start for start, stop in layout.even_spans(total, parts)]
+    assert lengths == [len(part) for part in np.array_split(np.arange(total), parts)]
+
+
+@given(sizes, st.integers(1, 9))
+def test_owners_loads_differ_by_at_most_one_tensor(tensors, ranks):
+    loads = np.bincount(layout.assign_owners(tensors, [0] * ranks), tensors, ranks)
+    assert loads.max() - loads.min() <= max(tensors)
+
+
+@given(st.lists(st.integers(0, 50), min_size=1, max_size=9), st.integers(1, 4))
+def test_no_cut_beats_the_balanced_one(costs, stages):
+    def dearest(cuts):
+        return max(map(sum, np.split(costs, cuts)))
+
+    stages = min(stages, len(costs))
+    counts = layout.balance_stages(costs, stages)
+    assert (len(counts), sum(counts), min(counts) > 0) == (stages, len(costs), True)
+    best = min(map(dearest, itertools.combinations(range(1, len(costs)), stages - 1)))
+    assert dearest(np.cumsum(counts)[:-1]) == best
+
+
+@given(shapes, st.data())
+def test_boxes_spell_out_any_flat_span_of_a_slice(shape, data):
+    start = tuple(data.draw(st.integers(0, 2)) for _ in shape)
+    whole_shape = tuple(np.add(start, shape).astype(int))
+    whole, everything = (
+        np.arange(math.prod(whole_shape)).reshape(whole_shape),
+        Box.whole(whole_shape),
+    )
+    box = Box(start, shape)
+    span = sorted(data.draw(st.integers(0, box.size)) for _ in range(2))
+    found = [value for part in box.cut(span) for value in whole[part.within(everything)].flat]
+    assert found == whole[box.within(everything)].reshape(-1)[slice(*span)].tolist()
+    assert len(box.cut(span)) <= max(2 * len(shape) - 1, 1)
+
+
+def test_boxes_meet():
+    assert Box((0, 2), (4, 4)).meet(Box((3, 0), (9, 3))) == Box((3, 2), (1, 1))
+    assert Box((0, 2), (4, 4)).meet(Box((4, 0), (9, 3))) is None
+
+
+@pytest.mark.parametrize(
+    ("schedule", "stage", "expected"),
+    [
+        ("gpipe", 1, "F0 F1 F2 F3 B0 B1 B2 B3"),
+        ("1f1b", 0, "F0 F1 F2 B0 F3 B1 B2 B3"),
+        ("1f1b", 1, "F0 F1 B0 F2 B1 F3 B2 B3"),
+        ("1f1b", 2, "F0 B0 F1 B1 F2 B2 F3 B3"),
+    ],
+)
+def test_schedules_of_three_stages(schedule, stage, expected):
+    found = [
+        f"{'F' if forward else 'B'}{index}" for forward, index in actions(schedule, stage, 3, 4)
+    ]
+    assert " ".join(found) == expected
+
+
+@given(st.sampled_from(SCHEDULES), st.integers(1, 12), st.integers(1, 20))
+def test_schedules_never_stall_and_have_the_least_idle_time(schedule, stages, microbatches):
+    queues = [list(actions(schedule, stage, stages, microbatches)) for stage in range(stages)]
+    if schedule == "1f1b":
+        for stage, queue in enumerate(queues):
+            assert max(np.cumsum([1 if a.forward else -1 for a in queue])) <= stages - stage
+    done = set()
+
+    def is_ready(stage, action):
+        source = stage - 1 if action.forward else stage + 1
+        own_forward = action.forward or (stage, Action(True, action.microbatch)) in done
+        return own_forward and (source in (-1, stages) or (source, action) in done)
+
+    for _tick in range(2 * (microbatches + stages - 1)):
+        done |= {(s, q.pop(0)) for s, q in enumerate(queues) if q and is_ready(s, q[0])}
+    assert len(done) == 2 * stages * microbatches
+
+
+@given(st.integers(0, 120), st.permutations(range(12)))
+def test_parameters_pair_up_whatever_their_automatic_prefixes(offset, order):
+    first = [Description(f"dense{index}_weight", index, (2, 2), "float32") for index in range(12)]
+    own = [Description(f"dense{i + offset}_weight", i + 7, (2, 2), "float32") for i in order]
+    assert [order[index] for index in match(first, own, 1, listed=False)] == list(range(12))
+
+
+@given(st.lists(st.integers(0, 3), min_size=2, max_size=40))
+def test_exactly_the_ranks_behind_are_late(counts):
+    ranks = tuple(range(len(counts)))
+    statuses = {rank: stalls.Status({(ranks, "sum"): count}) for rank, count in enumerate(counts)}
+    late = {lag.rank for lag in stalls.find_lags(statuses)}
+    assert late == {rank for rank in ranks if counts[rank] < max(counts)}

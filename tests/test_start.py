@@ -1,0 +1,112 @@
+"""The ways in which a script comes by the store."""
+
+import json
+import os
+import re
+
+import psutil
+import pytest
+from launch import ROOT, launch, launcher, run
+
+TRAINS = """
+from kit import Side, compare, mlp
+def scenario(side):
+    net = side.start(mlp(deferred=True))
+    return side.train(net, side.trainer(net), 3)
+"""
+TESTS = {"PYTHONPATH": str(ROOT / "tests")}
+
+
+def test_importing_starts_nothing_and_warns_of_nothing():
+    code = """
+import sys, warnings, mxnet
+warnings.simplefilter("error")
+import kvstore_hvd
+assert not {"horovod", "mpi4py"} & set(sys.modules)
+warnings.simplefilter("ignore")
+kv = mxnet.kv.create("horovod")
+assert (type(kv), kv.rank, kv.num_workers) == (kvstore_hvd.Horovod, 0, 1)
+"""
+    launch(1, "-c", f"{code}{TRAINS}compare(kv, scenario)", controller=None, env=TESTS).check()
+
+
+def test_after_the_users_own_init():
+    code = "import horovod.mxnet as hvd, kvstore_hvd; hvd.init(); kv = kvstore_hvd.create()"
+    launch(2, "-c", f"{code}{TRAINS}compare(kv, scenario)", env=TESTS).check()
+
+
+def test_a_communicator_as_the_whole_job():
+    code = """
+from mpi4py import MPI
+import kvstore_hvd
+kv = kvstore_hvd.create(comm=MPI.COMM_WORLD.Split(MPI.COMM_WORLD.rank == 0))
+assert kv.allgather_object(MPI.COMM_WORLD.rank) in ([0], [1, 2])
+"""
+    launch(3, "-c", f"{code}{TRAINS}compare(kv, scenario)", env=TESTS).check()
+
+
+def test_an_unmodified_script_runs_under_a_replaced_name(tmp_path):
+    (tmp_path / "neighbour.py").write_text(TRAINS)
+    script = tmp_path / "old script.py"
+    script.write_text("""
+import sys, mxnet as mx
+from neighbour import compare, mlp, scenario, Side
+assert __name__ == "__main__" and sys.argv[1:] == ["--replace", "$HOME; x"]
+kv = mx.kv.create("dist_sync")
+assert (kv.type, kv.num_workers, mx.kv.create("local").num_workers) == ("dist_sync", 2, 1)
+compare(kv, scenario)
+assert Side(kv).trainer(Side(kv).start(mlp()), kvstore="dist_sync")._update_on_kvstore
+""")
+    command = ["kvstore-hvd", "run", "--replace", "dist_sync", script, "--replace", "$HOME; x"]
+    run(*launcher(2, "mpirun"), *command, env=TESTS).check()
+
+
+def test_an_asynchronous_store_cannot_be_replaced():
+    job = run("kvstore-hvd", "run", "--replace", "dist_async", "setup.py")
+    assert job.status == 1
+    assert "synchronous" in job.output
+
+
+@pytest.mark.parametrize("chosen", [None, 1, 3])
+def test_ranks_share_the_cores_unless_the_user_chose(chosen):
+    code = """
+import ctypes, json, os, mxnet as mx, threadpoolctl, kvstore_hvd
+from kvstore_hvd.comm import tuning
+kv = kvstore_hvd.create()
+found = []
+openmp = threadpoolctl.ThreadpoolController().select(user_api="openmp")
+task = tuning.Task(lambda *_: found.extend(one.num_threads for one in openmp.lib_controllers))
+tuning.run_on_worker(task, mx.cpu())
+mx.nd.waitall()
+print("FOUND", json.dumps([max(found), os.environ["HOROVOD_FUSION_THRESHOLD"]]), flush=True)
+"""
+    env = {"OMP_NUM_THREADS": str(chosen), "HOROVOD_FUSION_THRESHOLD": "99"} if chosen else {}
+    output = launch(2, "-c", code, env=env).check()
+    cores = len(os.sched_getaffinity(0)) * psutil.cpu_count(logical=False) // psutil.cpu_count()
+    expected = [chosen, "99"] if chosen else [max(cores // 2, 1), "0"]
+    assert list(map(json.loads, re.findall(r"FOUND (\[.*?\])", output))) == [expected] * 2
+
+
+def test_a_restart_on_another_number_of_ranks(tmp_path):
+    code = """
+import sys, kvstore_hvd
+from kit import Side, assert_close, mlp
+kv, folder = kvstore_hvd.create(bucket_bytes=256), sys.argv[1]
+def start(side, seed=0):
+    net = side.start(mlp(deferred=True), seed)
+    return net, side.trainer(net)
+alone, side = Side(kv, alone=True), Side(kv, sharded=True)
+net, trainer = start(side, 3 - kv.num_workers)
+if kv.num_workers == 3:
+    side.train(net, trainer, 3)
+    kvstore_hvd.checkpoint.save(folder, net, trainer)
+else:
+    kvstore_hvd.checkpoint.load(folder, net, trainer)
+    reference = start(alone)
+    alone.ranks, alone.sizes = [0, 1, 2], [4] * 3
+    alone.train(*reference, 3)
+    expected = Side(kv, alone=True).train(*reference, [3, 4, 5])
+    assert_close(side.train(net, trainer, [3, 4, 5]), expected)
+"""
+    for ranks in (3, 2):
+        launch(ranks, "-c", code, tmp_path, env=TESTS).check()
