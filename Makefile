@@ -11,7 +11,7 @@ train: setup
 	$(BIN)/horovodrun -np $(RANKS) python examples/digits.py $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -11,20 +11,18 @@ def digits(ranks, *flags):
     return float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]), output
 
 
-@pytest.fixture(scope="module")
-def uncompressed():
-    return digits(2)[0]
+def test_digits():
+    assert digits(2)[0] > 97
 
 
-def test_digits(uncompressed):
-    assert uncompressed > 97
-
-
+@pytest.mark.once
 @pytest.mark.parametrize("compression", ["fp16", "2bit", "1bit", "powersgd"])
-def test_digits_compressed(uncompressed, compression):
-    assert digits(2, "--compression", compression)[0] >= uncompressed - 1
+def test_digits_compressed(compression):
+    """One run on 360 test images is noisy. The benchmark compares means over several seeds."""
+    assert digits(2, "--compression", compression)[0] > 96
 
 
+@pytest.mark.once
 def test_digits_resumes_on_another_number_of_ranks(tmp_path):
     digits(3, "--shard", "--epochs", 9, "--checkpoint", tmp_path)
     accuracy, output = digits(2, "--shard", "--epochs", 10, "--checkpoint", tmp_path)

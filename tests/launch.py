@@ -9,12 +9,14 @@ import sysconfig
 import tempfile
 import time
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+JOB_PATH = os.pathsep.join(str(ROOT / folder) for folder in ("tests", "tests/jobs"))
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 
 
@@ -37,9 +39,10 @@ def launcher(ranks, controller):
     return ["horovodrun", "-np", str(ranks), *hosts, f"--{controller}"]
 
 
-def launch(ranks, *arguments, controller="mpirun", **options):
+def launch(ranks, *arguments, controller="mpirun", env=MappingProxyType({}), **options):
     start = launcher(ranks, controller) if controller else []
-    return run(*start, sys.executable, *arguments, **options)
+    env = {"PYTHONPATH": JOB_PATH, **env}
+    return run(*start, sys.executable, *arguments, env=env, **options)
 
 
 def run(*command, timeout=120, env=None, cwd=ROOT):

@@ -4,17 +4,21 @@ import re
 
 import pytest
 from kit import mlp
-from launch import ROOT, launch
+from launch import launch
 
 from kvstore_hvd import checkpoint
 
-both_controllers = pytest.mark.parametrize("controller", ["mpirun", "gloo"])
+once = pytest.mark.once
+both_controllers = pytest.mark.parametrize(
+    "controller", ["mpirun", pytest.param("gloo", marks=once)]
+)
 
 
 def train(ranks, fault, *arguments, controller="mpirun", **variables):
-    env = {"PYTHONPATH": str(ROOT / "tests"), **variables}
     script = "tests/jobs/training.py"
-    return launch(ranks, script, fault, *arguments, controller=controller, env=env, timeout=60)
+    return launch(
+        ranks, script, fault, *arguments, controller=controller, env=variables, timeout=60
+    )
 
 
 def assert_failed(job, *patterns, within=None):
@@ -56,11 +60,13 @@ def test_a_late_rank_is_named_and_then_ends_the_job(controller):
     assert_failed(job, late.format(2.5), late.format(5), r"Rank 1 is at .*training.py, line \d+")
 
 
+@once
 def test_a_frozen_rank_is_named():
     job = train(2, "SIGSTOP", KVSTORE_HVD_TIMEOUT="4")
     assert_failed(job, "heard nothing from rank 1")
 
 
+@once
 def test_a_rank_that_never_creates_the_store():
     code = """
 import os, time, kvstore_hvd
@@ -96,11 +102,12 @@ def test_a_collective_that_one_rank_calls_is_named(call, pattern, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_ending_with_work_queued_is_always_clean():
-    for turn in range(20):
-        train(2, "queued work", controller="mpirun" if turn % 10 else "gloo").check()
+@pytest.mark.parametrize("turn", [0, 1, *(pytest.param(turn, marks=once) for turn in range(2, 20))])
+def test_ending_with_work_queued_is_always_clean(turn):
+    train(2, "queued work", controller="mpirun" if turn % 10 else "gloo").check()
 
 
+@once
 def test_the_log_and_the_timeline_have_names_that_a_user_knows(tmp_path):
     timeline = tmp_path / "timeline.json"
     job = train(2, "queued work", KVSTORE_HVD_LOG="1", HOROVOD_TIMELINE=str(timeline))

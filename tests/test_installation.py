@@ -12,6 +12,7 @@ from launch import run
 
 from kvstore_hvd.cli import build
 
+pytestmark = pytest.mark.once
 SITE = Path(sysconfig.get_path("purelib"))
 
 
@@ -21,6 +22,9 @@ class Environment:
         self.folder, self.site = folder, folder / SITE.relative_to(sys.prefix)
         for entry in SITE.iterdir():
             (self.site / entry.name).symlink_to(entry)
+        for library in Path(sys.prefix, "lib").glob("libmpi*"):
+            (folder / "lib" / library.name).symlink_to(library)
+        self.remove("sci*")  # MXNet imports faster without them
 
     def remove(self, pattern):
         for path in list(self.site.glob(pattern)):

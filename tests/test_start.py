@@ -14,7 +14,6 @@ def scenario(side):
     net = side.start(mlp(deferred=True))
     return side.train(net, side.trainer(net), 3)
 """
-TESTS = {"PYTHONPATH": str(ROOT / "tests")}
 
 
 def test_importing_starts_nothing_and_warns_of_nothing():
@@ -27,12 +26,12 @@ warnings.simplefilter("ignore")
 kv = mxnet.kv.create("horovod")
 assert (type(kv), kv.rank, kv.num_workers) == (kvstore_hvd.Horovod, 0, 1)
 """
-    launch(1, "-c", f"{code}{TRAINS}compare(kv, scenario)", controller=None, env=TESTS).check()
+    launch(1, "-c", f"{code}{TRAINS}compare(kv, scenario)", controller=None).check()
 
 
 def test_after_the_users_own_init():
     code = "import horovod.mxnet as hvd, kvstore_hvd; hvd.init(); kv = kvstore_hvd.create()"
-    launch(2, "-c", f"{code}{TRAINS}compare(kv, scenario)", env=TESTS).check()
+    launch(2, "-c", f"{code}{TRAINS}compare(kv, scenario)").check()
 
 
 def test_a_communicator_as_the_whole_job():
@@ -42,7 +41,7 @@ import kvstore_hvd
 kv = kvstore_hvd.create(comm=MPI.COMM_WORLD.Split(MPI.COMM_WORLD.rank == 0))
 assert kv.allgather_object(MPI.COMM_WORLD.rank) in ([0], [1, 2])
 """
-    launch(3, "-c", f"{code}{TRAINS}compare(kv, scenario)", env=TESTS).check()
+    launch(3, "-c", f"{code}{TRAINS}compare(kv, scenario)").check()
 
 
 def test_an_unmodified_script_runs_under_a_replaced_name(tmp_path):
@@ -58,7 +57,7 @@ compare(kv, scenario)
 assert Side(kv).trainer(Side(kv).start(mlp()), kvstore="dist_sync")._update_on_kvstore
 """)
     command = ["kvstore-hvd", "run", "--replace", "dist_sync", script, "--replace", "$HOME; x"]
-    run(*launcher(2, "mpirun"), *command, env=TESTS).check()
+    run(*launcher(2, "mpirun"), *command, env={"PYTHONPATH": str(ROOT / "tests")}).check()
 
 
 def test_an_asynchronous_store_cannot_be_replaced():
@@ -70,12 +69,12 @@ def test_an_asynchronous_store_cannot_be_replaced():
 @pytest.mark.parametrize("chosen", [None, 1, 3])
 def test_ranks_share_the_cores_unless_the_user_chose(chosen):
     code = """
-import ctypes, json, os, mxnet as mx, threadpoolctl, kvstore_hvd
+import json, os, mxnet as mx, threadpoolctl, kvstore_hvd
 from kvstore_hvd.comm import tuning
 kv = kvstore_hvd.create()
 found = []
-openmp = threadpoolctl.ThreadpoolController().select(user_api="openmp")
-task = tuning.Task(lambda *_: found.extend(one.num_threads for one in openmp.lib_controllers))
+pools = threadpoolctl.ThreadpoolController().lib_controllers
+task = tuning.Task(lambda *_: found.extend(pool.num_threads for pool in pools))
 tuning.run_on_worker(task, mx.cpu())
 mx.nd.waitall()
 print("FOUND", json.dumps([max(found), os.environ["HOROVOD_FUSION_THRESHOLD"]]), flush=True)
@@ -109,4 +108,4 @@ else:
     assert_close(side.train(net, trainer, [3, 4, 5]), expected)
 """
     for ranks in (3, 2):
-        launch(ranks, "-c", code, tmp_path, env=TESTS).check()
+        launch(ranks, "-c", code, tmp_path).check()

@@ -19,6 +19,8 @@ def set_defaults(timeout: float) -> None:
     """Must run before MPI and Horovod start."""
     # Horovod's threads meet every millisecond, and the first to come spins until the last does.
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    # Without a launcher Open MPI would start a daemon, which its wheel on PyPI cannot find.
+    os.environ.setdefault("OMPI_MCA_ess_singleton_isolated", "1")
     if "HOROVOD_AUTOTUNE" not in os.environ:
         # Buckets are fused already. Fusing them again costs two copies.
         os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")

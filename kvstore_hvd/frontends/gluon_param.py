@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +15,8 @@ from kvstore_hvd.sync.weights import WeightSync
 
 # By the id of the Parameter, which each entry keeps alive. The latest Trainer's entry wins.
 trained: weakref.WeakValueDictionary[int, GluonParam] = weakref.WeakValueDictionary()
-_moved: list[Any] = []
+_moved: weakref.WeakSet[Any] = weakref.WeakSet()
+_static_blocks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Communicates:
@@ -88,7 +88,7 @@ class GluonParam(Param):
             twin = view.reshape(view.shape)
             grad.handle, twin.handle = twin.handle, grad.handle
         mx.autograd.mark_variables(parameter._data, parameter._grad, parameter.grad_req)
-        _moved.append(parameter)
+        _moved.add(parameter)
         return True
 
 
@@ -96,17 +96,16 @@ def is_sliced(parameter: Any) -> bool:
     return hasattr(parameter, "sliced_over") and parameter.sliced_over.size > 1
 
 
+def note_hybridized(block: Any) -> None:
+    if dict(vars(block).get("_flags", ())).get("static_shape"):
+        _static_blocks.add(block)
+
+
 def rebuild_static_graphs() -> None:
     """A graph with static_shape that has run a backward pass would go on writing to the old
-    gradient arrays. Parameters do not know their blocks, hence the search."""
-    if not _moved:
-        return
-    moved = {id(parameter) for parameter in _moved}
-    _moved.clear()
-    for block in gc.get_objects():
-        if (
-            issubclass(type(block), mx.gluon.HybridBlock)
-            and dict(vars(block).get("_flags", ())).get("static_shape")
-            and any(id(parameter) in moved for parameter in block.collect_params().values())
-        ):
-            block._cached_op = None
+    gradient arrays."""
+    if _moved:
+        for block in _static_blocks:
+            if any(parameter in _moved for parameter in block.collect_params().values()):
+                block._cached_op = None
+        _moved.clear()

@@ -8,6 +8,7 @@ Each wrapper calls the original unless the object trains on a Horovod store.
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import itertools
 import os
@@ -165,6 +166,7 @@ def _hook_parameter() -> None:
 def _hook_hybridize() -> None:
     def hybridize(original: Method, block: Any, *args: Any, **kwargs: Any) -> None:
         original(block, *args, **kwargs)
+        gluon_param.note_hybridized(block)
         family: list[Any] = []
         block.apply(family.append)
         if any(isinstance(member, gluon_param.Communicates) for member in family):
@@ -176,6 +178,9 @@ def _hook_hybridize() -> None:
         classes += kind.__subclasses__()
         if "hybridize" in vars(kind):
             _wrap(kind, "hybridize")(hybridize)
+    for earlier in gc.get_objects():  # the script may import the plugin late
+        if issubclass(type(earlier), mx.gluon.HybridBlock):
+            gluon_param.note_hybridized(earlier)
 
 
 def _hook_module() -> None:

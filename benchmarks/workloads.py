@@ -1,0 +1,69 @@
+"""The models. Each gives a net, with the same weights on all ranks, and this rank's batch."""
+
+import mxnet as mx
+import numpy as np
+from mxnet.gluon import HybridBlock, model_zoo, nn
+
+OPTIMIZERS = {
+    "sgd": {"learning_rate": 1e-4, "momentum": 0.9},
+    "adam": {"learning_rate": 1e-4},
+}
+
+
+class TransformerLayer(HybridBlock):
+    def __init__(self, units, heads):
+        super().__init__()
+        self.heads = heads
+        self.norms = nn.HybridSequential()
+        self.norms.add(nn.LayerNorm(in_channels=units), nn.LayerNorm(in_channels=units))
+        self.project = nn.Dense(3 * units, flatten=False, in_units=units)
+        self.mix = nn.Dense(units, flatten=False, in_units=units)
+        self.up = nn.Dense(4 * units, "relu", flatten=False, in_units=units)
+        self.down = nn.Dense(units, flatten=False, in_units=4 * units)
+
+    def hybrid_forward(self, F, x):
+        projected = self.project(self.norms[0](x)).reshape((0, 0, self.heads, -1))
+        query, key, value = projected.swapaxes(1, 2).reshape((-3, 0, 0)).split(3, axis=2)
+        mixed = F.batch_dot((F.batch_dot(query, key, transpose_b=True) / 8).softmax(), value)
+        x = x + self.mix(
+            mixed.reshape((-4, -1, self.heads, 0, 0)).swapaxes(1, 2).reshape((0, 0, -1))
+        )
+        return x + self.down(self.up(self.norms[1](x)))
+
+
+def sequence(*blocks):
+    net = nn.HybridSequential()
+    net.add(*blocks)
+    return net
+
+
+def build(name, rank):
+    """`name` may carry numbers, as in "dense 20 256" for 20 layers of 256 units."""
+    kind, *numbers = name.split()
+    random = np.random.default_rng(rank)
+    if kind in ("resnet50", "mobilenet"):
+        net = model_zoo.vision.get_model(
+            {"resnet50": "resnet50_v1", "mobilenet": "mobilenetv2_1.0"}[kind]
+        )
+        x, y = random.normal(size=(8, 3, 32, 32)), random.integers(0, 1000, 8)
+    elif kind == "transformer":
+        layers = [TransformerLayer(512, 8) for _ in range(4)]
+        net = sequence(nn.Embedding(8192, 512), *layers, nn.Dense(8192, flatten=False))
+        x, y = random.integers(0, 8192, (2, 4, 32))
+    elif kind == "mlp":
+        net = sequence(nn.Dense(32, "relu"), nn.Dense(32, "relu"), nn.Dense(10))
+        x, y = random.normal(size=(8, 16)), random.integers(0, 10, 8)
+    elif kind == "dense":
+        layers, units = map(int, numbers)
+        net = sequence(*(nn.Dense(units, "tanh", False) for _ in range(layers)))
+        x, y = random.normal(size=(1, units)), [0]
+    else:  # "sparse-table ROWS" or "dense-table ROWS"
+        rows = int(numbers[0])
+        net = sequence(nn.Embedding(rows, 64, sparse_grad=kind == "sparse-table"), nn.Dense(10))
+        x, y = random.choice(rows, (4096, 1), replace=False), random.integers(0, 10, 4096)
+    mx.random.seed(0)
+    net.initialize(mx.init.Xavier())
+    net.hybridize()
+    x, y = mx.nd.array(x), mx.nd.array(y)
+    net(x).wait_to_read()
+    return net, x, y

@@ -1,0 +1,68 @@
+"""Too long for CI: many clean exits, and many steps with flat memory and identical replicas.
+
+python ci/soak.py [--exits 100] [--steps 100000]
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+
+from launch import launch
+
+ALLOWED_GROWTH_MB = 5
+
+
+def train(steps):
+    import horovod.mxnet as hvd
+    import mxnet as mx
+    import psutil
+    from kit import Side, assert_identical, mlp, weights
+
+    import kvstore_hvd
+
+    kv = kvstore_hvd.create(check_every=1000)
+    sides = [Side(kv, sharded=sharded) for sharded in (False, True)]
+    nets = [side.start(mlp()) for side in sides]
+    trainers = [
+        side.trainer(net, "adam", {"learning_rate": 1e-3}) for side, net in zip(sides, nets)
+    ]
+    memory = []
+    for step in range(steps):
+        sides[step % 2].backward(nets[step % 2], step)
+        trainers[step % 2].step(8)
+        if step % 10 == 0:
+            assert kv.allreduce(mx.nd.array([step])).asscalar() == 2 * step
+            assert hvd.allreduce(mx.nd.array([step]), name="metric").asscalar() == step
+        if (step + 1) % (steps // 10) == 0:
+            memory.append(round(psutil.Process().memory_info().rss / 1e6, 1))
+    for net in nets:
+        assert_identical(kv, weights(net))
+    print(f"Rank {kv.rank}: {steps} steps, identical replicas, MB at each tenth: {memory}")
+    assert memory[-1] - memory[0] < ALLOWED_GROWTH_MB
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Soak tests on 2 ranks.")
+    parser.add_argument("--exits", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--in-rank", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.in_rank:
+        return train(args.steps)
+    clean = 0
+    for turn in range(args.exits):
+        controller = "gloo" if turn % 4 == 0 else "mpirun"
+        job = launch(2, "tests/jobs/training.py", "queued work", controller=controller)
+        clean += job.status == 0 and not job.survivors
+        if job.status:
+            print(job.output)
+    print(f"{clean} clean exits out of {args.exits}", flush=True)
+    if args.steps:
+        print(launch(2, __file__, "--in-rank", "--steps", args.steps, timeout=7200).check())
+    return clean != args.exits
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,59 @@
+"""Two hosts of two ranks, talking TCP."""
+
+import sys
+import threading
+import time
+
+import pytest
+from hosts import Hosts, Unavailable
+from launch import JOB_PATH, run
+
+TRAINS = """
+import pathlib, sys, kvstore_hvd
+from kit import Side, compare, mlp
+kv = kvstore_hvd.create(bucket_bytes=256)
+def scenario(side, steps=3):
+    net = side.start(mlp(deferred=True))
+    return side.train(net, side.trainer(net), steps)
+"""
+
+
+@pytest.fixture
+def hosts():
+    try:
+        with Hosts() as made:
+            yield made
+    except Unavailable as reason:
+        pytest.skip(f"network namespaces are not available here: {reason}")
+
+
+def train(hosts, code, *arguments, **variables):
+    env = {"PYTHONPATH": JOB_PATH, "OMPI_MCA_btl_tcp_if_include": "eth0", **variables}
+    return run(*hosts.mpirun(2), sys.executable, "-c", TRAINS + code, *arguments, env=env)
+
+
+def test_training_across_hosts(hosts):
+    code = """
+assert kv.allgather_object((kv.local_rank, kv.local_size)) == [(0, 2), (1, 2)] * 2
+for sharded in (False, True):
+    compare(kv, scenario, sharded=sharded)
+"""
+    assert "(reducescatter, " in train(hosts, code, KVSTORE_HVD_LOG="1").check()
+
+
+@pytest.mark.once
+def test_a_cut_link_ends_the_job(hosts, tmp_path):
+    def cut_once_training():
+        while not (tmp_path / "training").exists():
+            time.sleep(0.1)
+        cut_at.append(time.time())
+        hosts.cut(1)
+
+    cut_at = []
+    threading.Thread(target=cut_once_training, daemon=True).start()
+    code = "scenario(Side(kv)); pathlib.Path(sys.argv[1]).touch(); scenario(Side(kv), 10**6)"
+    job = train(hosts, code, tmp_path / "training", KVSTORE_HVD_TIMEOUT="6")
+    assert job.status != 0
+    assert "heard nothing from ranks 2 and 3 for 6 s" in job.output
+    assert "its link is down" in job.output
+    assert job.ended - cut_at[0] < 6 + 10
