@@ -57,7 +57,8 @@ class DistributedTrainer(Alone):
             tuning.set_defaults(600)
             with tuning.polite_threads():
                 hvd.init()
-            tuning.CoreShare([os.sched_getaffinity(0)] * 2).apply(mx.cpu())
+            self.cores = tuning.CoreShare([os.sched_getaffinity(0)] * 2)
+            self.cores.apply(mx.cpu())
         else:
             hvd.init()
         self.hvd, self.rank = hvd, hvd.rank()

@@ -1,65 +1,125 @@
-"""Launches one contender's job over one kind of link, and reads what rank 0 wrote."""
+"""A contender's job. It stays alive, but suspended, while the others take their turns: that lets
+them alternate every second or so, which is what makes ratios hold on a noisy machine."""
 
 import contextlib
-import json
 import os
 import socket
 import subprocess
 import sys
 import tempfile
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-sys.path[1:1] = [str(HERE.parent / "ci"), str(HERE.parent / "tests")]
+import psutil
+from hosts import Hosts
+from launch import JOB_PATH, PATH, launcher
 
-from hosts import Hosts  # noqa: E402
-from launch import launcher, run  # noqa: E402
-
-# SciPy and scikit-learn only slow MXNet's import.
-QUICK_START = {"PYTHONPATH": str(HERE.parent / "tests" / "jobs")}
-TIMEOUT = 900
+SHARED_MEMORY, GLOO, GIGABIT = "shared memory", "Gloo", "1 Gbit/s"
+_PATIENCE = 600
 
 
-def results(script, name, *arguments, link="shared memory", ranks=2, env=None):
-    env = {**QUICK_START, **(env or {})}
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        file = Path(folder, "results.json")
-        program = [sys.executable, str(HERE / script), name, str(file), *map(str, arguments)]
-        if name == "dist_sync":
-            _with_parameter_servers(program, env, Path(folder, "log"))
-            return json.loads(file.read_text())
-        if link == "1 Gbit/s":
-            start = stack.enter_context(Hosts(rate="1gbit")).mpirun(1)
-            env["OMPI_MCA_btl_tcp_if_include"] = "eth0"
+class Job(contextlib.ExitStack):
+    def __init__(self, contender, link=SHARED_MEMORY, ranks=2, env=None):
+        super().__init__()
+        self._contender, self._link, self._ranks = contender, link, ranks
+        self._env = {
+            **os.environ,
+            "PATH": PATH,
+            "PYTHONPATH": JOB_PATH,
+            "HOROVOD_GLOO_TIMEOUT_SECONDS": "36000",  # it must outlast the suspensions
+            "OMPI_MCA_btl_tcp_if_include": "eth0" if link == GIGABIT else "lo",
+            **(env or {}),
+        }
+        self._children, self._workers = [], []
+
+    def __enter__(self):
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def ask(self, *request):
+        """Each rank's answer."""
+        for _, process, connection in self._workers:
+            process.resume()
+            connection.send(request)
+        answers = [self._receive(connection) for *_, connection in self._workers]
+        self._suspend()
+        return answers
+
+    def _start(self):
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self._log = self.enter_context((folder / "log").open("w+"))
+        listener = self.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(str(folder / "socket"))
+        listener.listen()
+        program = [sys.executable, Path(__file__).with_name("worker.py"), self._contender]
+        program.append(folder / "socket")
+        if self._contender == "dist_sync":
+            commands = [(program, variables) for variables in _parameter_server_roles()]
+        elif self._link == GIGABIT:
+            commands = [([*self.enter_context(Hosts(rate="1gbit")).mpirun(1), *program], {})]
         else:
-            start = launcher(ranks, "gloo" if link == "Gloo" else "mpirun")
-        run(*start, *program, env=env, timeout=TIMEOUT).check()
-        return json.loads(file.read_text())
+            start = launcher(self._ranks, "gloo" if self._link == GLOO else "mpirun")
+            commands = [([*start, *program], {})]
+        self.callback(self._end)
+        for command, variables in commands:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+            self._children.append(psutil.Popen(command, env={**self._env, **variables}, **streams))
+        for _ in range(self._ranks):
+            self._await(listener)
+            connection = Connection(listener.accept()[0].detach())
+            rank, pid = self._receive(connection)
+            self._workers.append((rank, psutil.Process(pid), connection))
+        self._workers.sort(key=lambda worker: worker[0])
+        self._suspend()
+
+    def _suspend(self):
+        for _, process, _ in self._workers:
+            process.suspend()
+
+    def _await(self, source):
+        for _ in range(_PATIENCE):
+            if wait([source], 1):
+                return
+            if any(child.poll() is not None for child in self._children):
+                break
+        self._fail()
+
+    def _receive(self, connection):
+        self._await(connection)
+        try:
+            return connection.recv()
+        except EOFError:
+            self._fail()
+
+    def _fail(self):
+        self._log.seek(0)
+        raise RuntimeError(f"The job of {self._contender} has failed:\n{self._log.read()}")
+
+    def _end(self):
+        for _, process, connection in self._workers:
+            with contextlib.suppress(psutil.NoSuchProcess, OSError):
+                process.resume()
+                connection.send(None)
+        for process in psutil.wait_procs(self._children, 10)[1]:
+            for member in (*process.children(recursive=True), process):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
 
 
-def _with_parameter_servers(program, env, log):
+def _parameter_server_roles():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    env = {
-        **os.environ,
-        **env,
+    shared = {
         "DMLC_PS_ROOT_URI": "127.0.0.1",
         "DMLC_PS_ROOT_PORT": str(port),
         "DMLC_NODE_HOST": "127.0.0.1",
         "DMLC_NUM_SERVER": "2",
         "DMLC_NUM_WORKER": "2",
     }
-    with log.open("w") as output:
-        processes = [
-            subprocess.Popen(program, env={**env, "DMLC_ROLE": role}, stdout=output, stderr=output)
-            for role in ("worker", "worker", "server", "server", "scheduler")
-        ]
-    try:
-        for worker in processes[:2]:
-            if worker.wait(TIMEOUT):
-                raise RuntimeError(f"dist_sync failed:\n{log.read_text()}")
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+    roles = "scheduler", "server", "server", "worker", "worker"
+    return [{**shared, "DMLC_ROLE": role} for role in roles]

@@ -51,9 +51,15 @@ def test_a_cut_link_ends_the_job(hosts, tmp_path):
 
     cut_at = []
     threading.Thread(target=cut_once_training, daemon=True).start()
-    code = "scenario(Side(kv)); pathlib.Path(sys.argv[1]).touch(); scenario(Side(kv), 10**6)"
-    job = train(hosts, code, tmp_path / "training", KVSTORE_HVD_TIMEOUT="6")
+    code = """
+scenario(Side(kv))
+kvstore_hvd.create(timeout=6)
+pathlib.Path(sys.argv[1]).touch()
+scenario(Side(kv), 10**6)
+"""
+    job = train(hosts, code, tmp_path / "training")
     assert job.status != 0
-    assert "heard nothing from ranks 2 and 3 for 6 s" in job.output
+    assert not job.survivors
+    assert "heard nothing from ranks 2 and 3" in job.output
     assert "its link is down" in job.output
     assert job.ended - cut_at[0] < 6 + 10

@@ -55,14 +55,14 @@ def test_one_ranks_end_ends_the_job(controller, fault, pattern):
 
 @both_controllers
 def test_a_late_rank_is_named_and_then_ends_the_job(controller):
-    job = train(3, "stall", controller=controller, KVSTORE_HVD_TIMEOUT="5")
+    job = train(3, "stall", controller=controller, LATER_TIMEOUT="5")
     late = "Rank 1 has not reached step 118 of trainer 0 after {} s; ranks 0 and 2 are waiting"
     assert_failed(job, late.format(2.5), late.format(5), r"Rank 1 is at .*training.py, line \d+")
 
 
 @once
 def test_a_frozen_rank_is_named():
-    job = train(2, "SIGSTOP", KVSTORE_HVD_TIMEOUT="4")
+    job = train(2, "SIGSTOP", LATER_TIMEOUT="4")
     assert_failed(job, "heard nothing from rank 1")
 
 

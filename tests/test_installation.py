@@ -22,8 +22,9 @@ class Environment:
         self.folder, self.site = folder, folder / SITE.relative_to(sys.prefix)
         for entry in SITE.iterdir():
             (self.site / entry.name).symlink_to(entry)
-        for library in Path(sys.prefix, "lib").glob("libmpi*"):
-            (folder / "lib" / library.name).symlink_to(library)
+        for library in Path(sys.prefix, "lib").iterdir():  # Open MPI's
+            if not (folder / "lib" / library.name).exists():
+                (folder / "lib" / library.name).symlink_to(library)
         self.remove("sci*")  # MXNet imports faster without them
 
     def remove(self, pattern):

@@ -11,10 +11,25 @@ from launch import launch
 
 @pytest.mark.parametrize(
     ("ranks", "controller"),
-    [(1, "mpirun"), (2, "mpirun"), (3, "mpirun"), (2, "gloo"), (8, "mpirun")],
+    [
+        (3, "mpirun"),
+        (2, "gloo"),
+        pytest.param(2, "mpirun", marks=pytest.mark.once),
+        (1, "mpirun"),
+        (8, "mpirun"),
+    ],
 )
 def test_ranks(ranks, controller):
     # The first failure ends the job, since the ranks may be out of step after it.
-    arguments = ["-m", "pytest", "tests/ranks", "-xq", "--tb=short", "-p", "no:cacheprovider"]
+    arguments = [
+        "-m",
+        "pytest",
+        "tests/ranks",
+        "-xq",
+        "--color=no",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+    ]
     job = launch(ranks, *arguments, controller=controller, timeout=500)
     assert len(re.findall(r"\d+ passed", job.check())) == ranks

@@ -19,6 +19,8 @@ class Board(Protocol):
 
     def news(self) -> dict[int, Status]: ...
 
+    def close(self) -> None: ...
+
 
 class MpiBoard:
     def __init__(self, comm: Any) -> None:
@@ -34,6 +36,10 @@ class MpiBoard:
         while message := self._comm.improbe(status=envelope):
             heard[envelope.source] = message.recv()
         return heard
+
+    def close(self) -> None:
+        # If Horovod started MPI, one rank's shutdown ends it on all, even in the middle of `news`.
+        self._comm.Barrier()
 
 
 class GlooBoard:
@@ -58,3 +64,6 @@ class GlooBoard:
                 if beat != seen:
                     self._seen[rank], heard[rank] = beat, status
         return heard
+
+    def close(self) -> None:
+        """The server outlives the ranks."""

@@ -164,7 +164,7 @@ class Job:
             watchdog.say("This MPI runs without MPI_THREAD_MULTIPLE, so stalls go unreported.")
             return
         self.ledger.count_users_calls()
-        self.watchdog = watchdog.Watchdog(self.ledger, size, board, timeout)
+        self.watchdog = watchdog.Watchdog(self.ledger, self._hosts, board, timeout)
 
     def _end(self) -> None:
         global _job

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 import mxnet as mx
+import psutil
 
 from kvstore_hvd.comm.board import Board
 from kvstore_hvd.comm.ledger import Ledger
@@ -21,6 +22,7 @@ from kvstore_hvd.plans.stalls import Lag, Phase, Status, explain, find_lags, nam
 
 _TICK = 1.0
 _ADVICE = "Ending the job. KVSTORE_HVD_TIMEOUT sets how many seconds ranks wait."
+_OPEN_MPI_LAUNCHERS = ("mpirun", "mpiexec", "orterun", "orted")
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
     sysconfig.get_path("purelib"),
@@ -33,7 +35,7 @@ def say(text: str) -> None:
     sys.stderr.flush()
 
 
-def abort(text: str) -> NoReturn:
+def abort(text: str, host_lost: bool = False) -> NoReturn:
     """Exits without the usual clean-up, which would wait for the other ranks.
     The launcher ends them when it sees the status."""
     try:
@@ -41,8 +43,22 @@ def abort(text: str) -> NoReturn:
         sys.stdout.flush()
         for worker in multiprocessing.active_children():  # a DataLoader's
             worker.kill()
+        if host_lost:
+            _hurry_open_mpi()
     finally:
         os._exit(1)
+
+
+def _hurry_open_mpi() -> None:
+    """Its launcher would wait for the lost host until TCP gives up, a quarter of an hour later.
+    Three signals in a row are its own way to be told not to."""
+    ancestors = psutil.Process().parents()
+    launcher = next((one for one in ancestors if one.name() in _OPEN_MPI_LAUNCHERS), None)
+    if launcher:
+        time.sleep(0.5)  # it has our message to pass on
+        for _ in range(3):
+            launcher.terminate()
+            time.sleep(0.01)
 
 
 def abort_for(rank: int, error: BaseException) -> NoReturn:
@@ -74,13 +90,14 @@ def deadline(timeout: float) -> Iterator[None]:
 class Watchdog:
     """One thread carries statuses and another judges them, as a dead link can block the first."""
 
-    def __init__(self, ledger: Ledger, size: int, board: Board, timeout: float) -> None:
+    def __init__(self, ledger: Ledger, hosts: list[str], board: Board, timeout: float) -> None:
         self.timeout = timeout
         self._ledger = ledger
         self._board = board
+        self._remote = {rank for rank, host in enumerate(hosts) if host != hosts[ledger.rank]}
         self._phase = Phase.RUNNING
         self._in_charge = ledger.rank == 0
-        watched = range(1, size) if self._in_charge else range(1)
+        watched = range(1, len(hosts)) if self._in_charge else range(1)
         self._heard = {rank: (Status(), time.monotonic()) for rank in watched}
         self._lags: dict[Lag, float] = {}
         self._warned: set[object] = set()
@@ -97,6 +114,7 @@ class Watchdog:
         self._phase = Phase.DRAINED
         self._nudge.set()
         self._courier.join()
+        self._board.close()
 
     def _status(self) -> Status:
         phase = self._phase  # read first: the counts of a rank that has ended must be final
@@ -141,10 +159,17 @@ class Watchdog:
             blocked = self._ledger.blocked
             # Later than rank 0's verdict, which says more.
             if blocked and now - blocked[1] > self.timeout + 5 * _TICK:
-                abort(
+                self._give_up(
                     f"Rank {self._ledger.rank} has waited {self.timeout:g} s for {blocked[0]}. "
-                    f"Check the network between the hosts.\n{_ADVICE}"
+                    "Check the network between the hosts."
                 )
+
+    def _give_up(self, text: str) -> NoReturn:
+        overdue = time.monotonic() - max(warning_time(self.timeout), 3 * _TICK)
+        lost = any(
+            when < overdue for rank, (_, when) in self._heard.items() if rank in self._remote
+        )
+        abort(f"{text}\n{_ADVICE}", host_lost=lost)
 
     def _check_silence(self, now: float) -> None:
         for limit in (self.timeout, warning_time(self.timeout)):
@@ -174,7 +199,7 @@ class Watchdog:
 
     def _report(self, text: str, limit: float, causes: set[object]) -> None:
         if limit == self.timeout:
-            abort(f"{text}\n{_ADVICE}")
+            self._give_up(text)
         if not causes <= self._warned:
             self._warned |= causes
             say(text)

@@ -16,6 +16,9 @@ kv = mx.kv.create("horovod")
 side = Side(kv, sharded="sharded" in fault)
 net = side.start(mlp())
 trainer = side.trainer(net)
+if "LATER_TIMEOUT" in os.environ:  # a short one would not cover the start on a busy machine
+    os.environ["KVSTORE_HVD_TIMEOUT"] = os.environ["LATER_TIMEOUT"]
+    mx.kv.create("horovod")
 
 
 def train(steps):

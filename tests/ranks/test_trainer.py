@@ -180,7 +180,8 @@ def test_a_gradient_that_is_stale_on_all_ranks_is_refused(kv):
 @several
 def test_parameters_in_opposite_orders_are_never_swapped(kv):
     def scenario(side):
-        net = side.start(sequence(nn.Dense(5, in_units=5), nn.Dense(5, in_units=5)))
+        names = [{} if MXNET_2 else {"prefix": name} for name in ("first_", "second_")]
+        net = side.start(sequence(*(nn.Dense(5, in_units=5, **name) for name in names)))
         listed = list(net.collect_params().values())[:: -1 if side.ranks[0] else 1]
         return side.train(net, side.trainer(listed), 2)
 

@@ -1,0 +1,75 @@
+"""What a rank holds under sharding, slicing and pipelining, and a pipeline's step."""
+
+import resource
+
+import mxnet as mx
+from mxnet import gluon
+
+UNITS, LAYERS, MICROBATCH = 1024, 8, 256
+
+
+def peak_bytes():
+    mx.nd.waitall()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def optimizer_memory(run):
+    for _ in range(3):
+        run.step()
+    update = run.trainer._horovod_replica.update
+    states = [*update.common_states().values(), *(shard.state for shard in update.shards())]
+    return {
+        "held": sum(4 * array.size for state in states for array in state),
+        "peak": peak_bytes(),
+    }
+
+
+def parameter_memory(kv, axis):
+    from kvstore_hvd import Mesh, Pipeline, nn
+
+    mesh = Mesh(**{axis: kv.num_workers})
+    blocks = [gluon.nn.Sequential() for _ in range(LAYERS)]
+    for block in blocks:
+        block.add(
+            gluon.nn.LayerNorm(in_channels=UNITS),
+            nn.ColumnDense(4 * UNITS, "relu", in_units=UNITS, kvstore=mesh.tensor),
+            nn.RowDense(UNITS, in_units=4 * UNITS, kvstore=mesh.tensor),
+        )
+    model = Pipeline(blocks, gluon.loss.L2Loss(), kvstore=mesh.pipeline, microbatches=1)
+    model.initialize()
+    model.forward_backward(*[mx.nd.ones((2, UNITS))] * 2)
+    held = sum(4 * p.data().size for p in model.collect_params().values())
+    return {"held": held, "peak": peak_bytes()}
+
+
+def pipeline_step(kv, microbatches, schedule="1f1b", rows=MICROBATCH):
+    """With one rank, this is a plain model on the whole batch, with no Pipeline."""
+    from kvstore_hvd import Pipeline
+
+    net, loss = gluon.nn.HybridSequential(), gluon.loss.L2Loss()
+    net.add(*(gluon.nn.Dense(UNITS, "relu", in_units=UNITS) for _ in range(LAYERS)))
+    x, y = mx.nd.random.normal(shape=(2, microbatches * rows, UNITS))
+    if kv.num_workers > 1:
+        net = Pipeline(net, loss, kvstore=kv, microbatches=microbatches, schedule=schedule)
+    net.initialize(mx.init.Xavier())
+    net.hybridize()
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1e-4}, kvstore=None)
+
+    def step():
+        if kv.num_workers > 1:
+            net.forward_backward(x, y)
+        else:
+            with mx.autograd.record():
+                losses = loss(net(x), y)
+            losses.backward()
+        trainer.step(len(x))
+
+    return step
+
+
+def activation_memory(kv, schedule, microbatches):
+    """How far a step raises the peak beyond the weights and the batch."""
+    step = pipeline_step(kv, microbatches, schedule, rows=4 * MICROBATCH)
+    before = peak_bytes()
+    step()
+    return {"peak": peak_bytes() - before}

@@ -1,0 +1,67 @@
+"""Times several contenders on the same cases, in turns."""
+
+import contextlib
+from typing import NamedTuple
+
+import numpy as np
+from jobs import SHARED_MEMORY, Job
+
+TURN_MS = 300
+
+
+class Case(NamedTuple):
+    measure: str
+    workload: object = ""
+    optimizer: str = "sgd"
+
+
+def race(entries, rounds, link=SHARED_MEMORY, options=None):
+    """`entries` maps each case to its contenders. `options` may give a contender's Job arguments.
+    Yields a result for each pair."""
+    options = options or {}
+    with contextlib.ExitStack() as lasting:
+        jobs = {}
+        for case, names in entries.items():
+            with contextlib.ExitStack() as for_this_case:
+                for name in names:
+                    if name == "dist_sync" or name not in jobs:
+                        stack = for_this_case if name == "dist_sync" else lasting
+                        job = Job(**{"contender": name, "link": link, **options.get(name, {})})
+                        jobs[name] = stack.enter_context(job)
+                results = _take_turns({name: jobs[name] for name in names}, case, rounds)
+            _check_weights(case, results)
+            for name, result in results.items():
+                yield {"link": link, **case._asdict(), "contender": name, **result}
+
+
+def _take_turns(jobs, case, rounds):
+    results = {name: job.ask("prepare", *case)[0] for name, job in jobs.items()}
+    counts = {
+        name: int(np.clip(TURN_MS / max(job.ask("time", 1)[0]["times"][0], 0.01), 1, 100))
+        for name, job in jobs.items()
+    }
+    turns = {name: [] for name in jobs}
+    for number in range(rounds):
+        for name in list(jobs)[:: -1 if number % 2 else 1]:
+            answers = jobs[name].ask("time", counts[name])
+            turns[name].append(float(np.median([answer["times"] for answer in answers])))
+            results[name]["sent"] = answers[0]["sent"]
+    for name, times in turns.items():
+        low, median, high = np.percentile(times, [25, 50, 75])
+        results[name].update(ms=median, spread=(high - low) / median, turns=times)
+    return results
+
+
+def _check_weights(case, results):
+    """All that are exact must move the weights alike in their first step."""
+    changes = {name: result.pop("change") for name, result in results.items() if "change" in result}
+    inexact = ("no communication", "fp16", "bit", "powersgd")
+    exact = {
+        name: one for name, one in changes.items() if not any(word in name for word in inexact)
+    }
+    for name, change in exact.items():
+        first = next(iter(exact.values()))
+        if not np.linalg.norm(change - first) < 0.01 * np.linalg.norm(first):
+            raise RuntimeError(
+                f"In {case}, {name} and {next(iter(exact))} reach different weights."
+            )

@@ -1,0 +1,119 @@
+"""Runs in each rank of a contender's job, and does what jobs.py asks: worker.py CONTENDER SOCKET"""
+
+import gc
+import os
+import sys
+import time
+from multiprocessing.connection import Client
+
+import model_parallel
+import mxnet as mx
+import numpy as np
+import workloads
+from contenders import CONTENDERS, BareMpi
+
+
+class Training:
+    def __init__(self, contender, workload, optimizer, only_sums):
+        self.net, self.x, self.y = workloads.build(workload, contender.rank)
+        params = self.net.collect_params()
+        self.trained = [p.data() for p in params.values() if p.grad_req != "null"]
+        self.trainer = contender.trainer(
+            params, optimizer, workloads.OPTIMIZERS[optimizer], only_sums
+        )
+        self.batch_size = len(self.x) * contender.scale
+        self.loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()
+        self.loss.hybridize()
+        self.is_table = "table" in workload
+
+    def passes(self):
+        with mx.autograd.record():
+            loss = self.loss(self.net(self.x), self.y)
+        loss.backward()
+
+    def update(self):
+        self.trainer.step(self.batch_size)
+
+    def step(self):
+        self.passes()
+        self.update()
+
+    def sample(self):
+        """Some weights of every tensor; of a table, from rows that this rank touches."""
+        arrays = [a.take(self.x) if self.is_table and len(a) > 4096 else a for a in self.trained]
+        return np.concatenate([a.asnumpy().reshape(-1)[:: a.size // 20 + 1] for a in arrays])
+
+
+class Worker:
+    def __init__(self, contender):
+        self.contender = contender
+        self.action = self.untimed = None
+
+    def prepare(self, measure, workload, optimizer):
+        """step: all of it. update: `trainer.step` once the backward pass has ended. sync: summing
+        the gradients. pass: forward and backward. sum: one array of `workload` bytes."""
+        self.action = self.untimed = None
+        gc.collect()
+        if measure == "sum":
+            return self._prepare_sum(workload)
+        if measure == "pipeline":
+            self.action = model_parallel.pipeline_step(self.contender.kv, microbatches=8)
+            return {}
+        run = Training(self.contender, workload, optimizer, measure == "sync")
+        size = sum(4 * array.size for array in run.trained)
+        if isinstance(self.contender, BareMpi):
+            return self._prepare_sum(size)
+        before = run.sample()
+        run.step()
+        change = run.sample() - before
+        self.action, self.untimed = {
+            "step": (run.step, None),
+            "update": (run.update, run.passes),
+            "sync": (run.trainer.allreduce_grads, run.passes),
+            "pass": (run.passes, None),
+        }[measure]
+        return {"bytes": size, "tensors": len(run.trained), "change": change}
+
+    def time(self, count):
+        """In milliseconds. A first run, which warms the caches after a pause, is left out."""
+        times, sent = [], self.contender.bytes_sent()
+        self.contender.barrier()
+        for _ in range(count + 1):
+            if self.untimed:
+                self.untimed()
+                mx.nd.waitall()
+                self.contender.barrier()
+            start = time.perf_counter()
+            self.action()
+            mx.nd.waitall()
+            times.append(1000 * (time.perf_counter() - start))
+        return {"times": times[1:], "sent": (self.contender.bytes_sent() - sent) / len(times)}
+
+    def optimizer_memory(self):
+        run = Training(self.contender, "resnet50", "adam", False)
+        return model_parallel.optimizer_memory(run)
+
+    def parameter_memory(self, axis):
+        return model_parallel.parameter_memory(self.contender.kv, axis)
+
+    def activation_memory(self, schedule, microbatches):
+        return model_parallel.activation_memory(self.contender.kv, schedule, microbatches)
+
+    def _prepare_sum(self, size):
+        values = np.zeros(size // 4, "float32")
+        array = values if isinstance(self.contender, BareMpi) else mx.nd.array(values)
+        self.action = lambda: self.contender.sum(array)
+        return {"bytes": size}
+
+
+def main():
+    name, socket = sys.argv[1:]
+    worker = Worker(CONTENDERS[name]())
+    with Client(socket) as connection:
+        connection.send((worker.contender.rank, os.getpid()))
+        while request := connection.recv():
+            connection.send(getattr(worker, request[0])(*request[1:]))
+
+
+if __name__ == "__main__":
+    main()
