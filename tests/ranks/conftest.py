@@ -18,7 +18,10 @@ def pytest_collection_modifyitems(items):
         return WORLD.num_workers in (marker.args if marker else (1, 2, 3))
 
     # Splitting restarts Horovod with process sets. Most tests should see it without them.
-    items[:] = sorted(filter(wanted, items), key=lambda item: "parallel" in item.path.name)
+    def splits(item):
+        return item.path.name.startswith(("test_parallel", "test_docs"))
+
+    items[:] = sorted(filter(wanted, items), key=splits)
 
 
 @pytest.fixture

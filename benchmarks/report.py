@@ -1,0 +1,137 @@
+"""Results as Markdown tables and a plot."""
+
+import statistics
+
+import projection
+from matplotlib.figure import Figure
+from suites import MODELS, PEERS, SUITES
+
+TITLES = {
+    "step": "Whole step, shared memory",
+    "sync": "Gradient sync, shared memory",
+    "idle": "Forward and backward, with the store idle",
+    "gloo": "Gloo",
+    "gigabit": "1 Gbit/s between network namespaces",
+    "sizes": "One array, as bus bandwidth in MB/s",
+    "scaling": "Ten times the tensors, and ten times the bytes",
+    "sparse": "Embedding tables of 64 columns, 4,096 rows touched on each rank",
+    "pipeline": "Pipeline, one thread a process",
+    "memory": "Memory of the fullest rank, in MB",
+    "accuracy": "Test accuracy of examples/digits.py, in percent",
+}
+STOCK_PEERS = [*PEERS, "hvd fp16", "hvd 1 group fp16", "one process"]
+
+
+def write(results, folder):
+    suites = results["suites"]
+    parts = [
+        "# Benchmark results",
+        f"Written by `make bench`. Machine: {results['machine']}.",
+        "Times are medians in ms, ± half the interquartile range. A speed-up, in brackets, is "
+        "over the best peer as it comes.",
+        *(section(name, suites[name]) for name in SUITES if name in suites),
+    ]
+    if "gigabit" in suites:
+        text, header, rows = projection.project(suites["gigabit"])
+        parts += ["## Projection, not measured", text, _table(header, rows)]
+    (folder / "tables.md").write_text("\n\n".join(parts) + "\n")
+    if "step" in suites:
+        _plot(suites["step"], folder / "speed.png")
+
+
+def section(name, rows):
+    body = {"sizes": _bandwidths, "memory": _memory, "accuracy": _accuracy}.get(name, _times)(rows)
+    if name == "gigabit":
+        body += "\n\n" + _traffic(rows)
+    return f"## {TITLES[name]}\n\n{body}"
+
+
+def _by_case(rows):
+    cases = {}
+    for row in rows:
+        case = row["measure"], row["workload"], row["optimizer"]
+        cases.setdefault(case, {})[row["contender"]] = row
+    return cases
+
+
+def _best_peer(results):
+    return min((results[name]["ms"] for name in STOCK_PEERS if name in results), default=None)
+
+
+def _times(rows):
+    def cell(name, results):
+        if name not in results:
+            return ""
+        ms, peer = results[name]["ms"], _best_peer(results)
+        text = f"{ms:.{0 if ms >= 100 else 1 if ms >= 10 else 2}f} ±{results[name]['spread'] / 2:.0%}"
+        ours = name.startswith("ours") or name == "2 stages"
+        return f"{text} (**{peer / ms:.2f}x**)" if ours and peer else text
+
+    names = list(dict.fromkeys(row["contender"] for row in rows))
+    lines = []
+    for (measure, workload, optimizer), results in _by_case(rows).items():
+        label = f"{measure}: {workload}{' bytes' if measure == 'sum' else ''}"
+        label += f", {optimizer}" if measure in ("step", "update") else ""
+        lines.append([label, *(cell(name, results) for name in names)])
+    return _table(["", *names], lines)
+
+
+def _bandwidths(rows):
+    """On 2 ranks, an allreduce's bus bandwidth is its bytes over its time."""
+    cases = _by_case(rows)
+    lines = [
+        [f"{size:,}", *(f"{size / r['ms'] / 1000:.4g} ({r['ms']:.3g} ms)" for r in found.values())]
+        for (_, size, _), found in cases.items()
+    ]
+    return _table(["bytes", *next(iter(cases.values()))], lines)
+
+
+def _traffic(rows):
+    cases = _by_case(rows)
+    sync, steps = cases["sync", "resnet50", "sgd"]["ours"], cases["step", "resnet50", "adam"]
+    rate = 8 * sync["bytes"] / sync["ms"] / 1e6
+    lines = [
+        [name, f"{row['sent'] / 1e6:.2f}", f"{steps['ours']['sent'] / row['sent']:.1f}x"]
+        for name, row in steps.items()
+        if name.startswith("ours") and "sharded" not in name
+    ]
+    table = _table(["ResNet-50", "MB sent in a step", "fewer than uncompressed"], lines)
+    return f"Our uncompressed sync carries gradients at {rate:.0%} of the link's rate.\n\n{table}"
+
+
+def _memory(rows):
+    def megabytes(row, key):
+        return f"{row[key] / 1e6:.0f}" if key in row else ""
+
+    lines = [[r["what"], r["ranks"], megabytes(r, "held"), megabytes(r, "peak")] for r in rows]
+    return _table(["", "ranks", "held", "peak"], lines)
+
+
+def _accuracy(rows):
+    lines = [
+        [row["compression"], f"{statistics.mean(row['scores']):.2f}", *row["scores"]] for row in rows
+    ]
+    return _table(["compression", "mean", "seed 0", "seed 1", "seed 2"], lines)
+
+
+def _table(header, lines):
+    rows = [header, ["---"] * len(header), *lines]
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+
+
+def _plot(rows, file):
+    cases = _by_case(rows)
+    figure = Figure(figsize=(11, 3), layout="constrained")
+    figure.suptitle("A training step with Adam on 2 ranks, in ms (shorter is better)")
+    for axes, model in zip(figure.subplots(1, len(MODELS), sharey=True), MODELS):
+        results = cases["step", model, "adam"]
+        colours = [
+            "tab:blue" if "ours" in name else "dimgray" if name in PEERS else "lightgray"
+            for name in results
+        ]
+        bars = axes.barh(list(results), [row["ms"] for row in results.values()], color=colours)
+        axes.bar_label(bars, fmt=lambda ms: f"{ms:.{0 if ms >= 10 else 1}f}", padding=2)
+        axes.set(title=model, xticks=[], ylim=(len(results) - 0.5, -0.5))
+        axes.margins(x=0.2)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(file, dpi=90)

@@ -1,0 +1,117 @@
+"""What is measured. Each suite takes the number of rounds, and yields rows of results."""
+
+import re
+
+from jobs import GIGABIT, GLOO, Job
+from launch import launch
+from race import Case, race
+
+OURS = ["ours", "ours sharded"]
+HOROVOD = ["hvd", "hvd 1 group"]
+PEERS = [*HOROVOD, "per tensor", "dist_sync"]
+TUNED = ["hvd tuned 1 group"]
+ALONE = ["no communication"]
+MODELS = ["resnet50", "mobilenet", "transformer", "mlp"]
+COMPRESSORS = ["fp16", "2bit", "1bit", "powersgd"]
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def step(rounds):
+    names = [*OURS, *PEERS, *TUNED, *ALONE]
+    cases = [Case("step", model, optimizer) for model in MODELS for optimizer in ("adam", "sgd")]
+    return race(dict.fromkeys(cases, names), rounds)
+
+
+def sync(rounds):
+    names = ["ours", *PEERS, *TUNED, "bare MPI"]
+    return race({Case("sync", model): names for model in MODELS}, rounds)
+
+
+def idle(rounds):
+    names = ["ours", *ALONE, "hvd"]
+    return race({Case("pass", model): names for model in MODELS[:2]}, 2 * rounds)
+
+
+def gloo(rounds):
+    entries = {Case("sync", "resnet50"): ["ours", *HOROVOD]}
+    for model in ("resnet50", "mobilenet", "mlp"):
+        entries[Case("step", model, "adam")] = [*OURS, *HOROVOD]
+    return race(entries, rounds, GLOO)
+
+
+def gigabit(rounds):
+    compressed = [f"ours {kind}" for kind in COMPRESSORS]
+    peers = [*HOROVOD, "hvd fp16", "hvd 1 group fp16"]
+    entries = {
+        Case("sum", 4): ["ours", "bare MPI"],
+        Case("sync", "resnet50"): ["ours", *HOROVOD, "bare MPI"],
+        Case("step", "resnet50", "adam"): [*OURS, *compressed, *peers, *ALONE],
+        Case("step", "mlp", "adam"): [*OURS, *HOROVOD],
+    }
+    return race(entries, rounds, GIGABIT)
+
+
+def sizes(rounds):
+    cases = [Case("sum", size) for size in (4, *(4**power for power in range(5, 15)))]
+    return race(dict.fromkeys(cases, ("ours", "hvd", "bare MPI")), rounds)
+
+
+def scaling(rounds):
+    """100 small tensors; ten times as many; and 100 that hold ten times the bytes."""
+    models = "dense 100 100", "dense 1000 100", "dense 100 316"
+    return race({Case("update", model): [*OURS, *HOROVOD] for model in models}, rounds)
+
+
+def sparse(rounds):
+    million = "sparse-table 1000000"
+    entries = {
+        Case("step", "dense-table 1000000"): ["hvd"],
+        Case("step", million): [*OURS, "dist_sync", *ALONE],
+        Case("step", "sparse-table 10000000"): ["ours", *ALONE],
+        Case("update", million): ["ours"],
+        Case("update", "sparse-table 10000000"): ["ours"],
+    }
+    return race(entries, rounds)
+
+
+def pipeline(rounds):
+    options = {
+        "2 stages": {"contender": "ours", "env": ONE_THREAD},
+        "one process": {"contender": "ours", "env": ONE_THREAD, "ranks": 1},
+    }
+    return race({Case("pipeline", "8 microbatches"): list(options)}, rounds, options=options)
+
+
+def memory(_rounds):
+    """A job for each figure, since a process's peak only ever rises."""
+
+    def measure(what, contender, ranks, *request):
+        with Job(contender, ranks=ranks) as job:
+            answers = job.ask(*request)
+        most = {key: max(answer[key] for answer in answers) for key in answers[0]}
+        return {"what": what, "ranks": ranks, **most}
+
+    yield measure("Adam's state, replicated", "ours", 2, "optimizer_memory")
+    for ranks in (2, 4):
+        yield measure("Adam's state, sharded", "ours sharded", ranks, "optimizer_memory")
+    for axis, ranks in [("data", 1), ("tensor", 2), ("tensor", 4), ("pipeline", 2), ("pipeline", 4)]:
+        what = "parameters" if ranks == 1 else f"parameters, {axis} axis"
+        yield measure(what, "ours", ranks, "parameter_memory", axis)
+    for schedule in ("1f1b", "gpipe"):
+        for count in (4, 16):
+            what = f"activations, {schedule}, {count} microbatches"
+            yield measure(what, "ours", 2, "activation_memory", schedule, count)
+
+
+def accuracy(_rounds):
+    for kind in (None, *COMPRESSORS):
+        flags = ["--compression", kind] if kind else []
+        jobs = [launch(2, "examples/digits.py", "--seed", seed, *flags) for seed in range(3)]
+        scores = [float(re.search(r"accuracy: ([\d.]+)%", job.check())[1]) for job in jobs]
+        yield {"compression": kind or "none", "scores": scores}
+
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (step, sync, idle, gloo, gigabit, sizes, scaling, sparse, pipeline, memory, accuracy)
+}
