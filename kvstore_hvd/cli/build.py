@@ -18,7 +18,7 @@ from kvstore_hvd.cli.steps import Steps
 
 HOROVOD_VERSION = "0.28.1"
 # Kept out of the user's environment, whose own CMake may be 4, which rejects Horovod's files.
-_TOOLS = ("cmake>=3.21,<4", "patchelf", "packaging", "setuptools>=65,<80", "wheel")
+_TOOLS = ("cmake>=3.20,<4", "patchelf", "packaging", "setuptools>=65,<80", "wheel")
 _OTHER_FRAMEWORKS = {"tensorflow": "TENSORFLOW", "pytorch": "PYTORCH"}
 
 
@@ -82,10 +82,7 @@ def _build(steps: Steps, tools: Path, chosen: dict[str, str], wheels: Path) -> N
         "PYTHONPATH": os.pathsep.join(filter(None, [str(tools), base.get("PYTHONPATH")])),
     }
     with tempfile.TemporaryDirectory(dir=wheels.parent) as scratch:
-        finished, toolchain = os.path.join(scratch, "wheels"), Path(scratch, "toolchain.cmake")
-        # Debugging information is a third of the time that the build takes.
-        toolchain.write_text('set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O2 -DNDEBUG" CACHE STRING "")')
-        env.setdefault("CMAKE_TOOLCHAIN_FILE", str(toolchain))
+        finished = os.path.join(scratch, "wheels")
         steps.pip(
             "Building Horovod (some minutes, once)",
             *("wheel", "--verbose", "--no-deps", "--no-build-isolation", "--no-cache-dir"),

@@ -53,7 +53,7 @@ def _hurry_open_mpi() -> None:
     """Its launcher would wait for the lost host until TCP gives up, a quarter of an hour later.
     Three signals in a row are its own way to be told not to."""
     ancestors = psutil.Process().parents()
-    launcher = next((one for one in ancestors if one.name() in _OPEN_MPI_LAUNCHERS), None)
+    launcher = next((one for one in ancestors if one.name().startswith(_OPEN_MPI_LAUNCHERS)), None)
     if launcher:
         time.sleep(0.5)  # it has our message to pass on
         for _ in range(3):
@@ -191,8 +191,10 @@ class Watchdog:
         hopeless = [lag for lag in self._lags if statuses[lag.rank].phase > Phase.RUNNING]
         if hopeless:
             abort(f"{explain(hopeless, statuses, 0)}\nEnding the job.")
+        # A silent rank's counts are old, and its silence is the better explanation.
+        silent = {rank for rank, (_, when) in self._heard.items() if now - when > 2 * _TICK}
         for limit in (self.timeout, warning_time(self.timeout)):
-            late = {lag.rank for lag, since in self._lags.items() if now - since > limit}
+            late = {lag.rank for lag, since in self._lags.items() if now - since > limit} - silent
             if late:
                 lags = {lag for lag in self._lags if lag.rank in late}
                 self._report(explain(lags, statuses, limit), limit, set(lags))
