@@ -63,7 +63,9 @@ def _times(rows):
         if name not in results:
             return ""
         ms, peer = results[name]["ms"], _best_peer(results)
-        text = f"{ms:.{0 if ms >= 100 else 1 if ms >= 10 else 2}f} ±{results[name]['spread'] / 2:.0%}"
+        text = (
+            f"{ms:.{0 if ms >= 100 else 1 if ms >= 10 else 2}f} ±{results[name]['spread'] / 2:.0%}"
+        )
         ours = name.startswith("ours") or name == "2 stages"
         return f"{text} (**{peer / ms:.2f}x**)" if ours and peer else text
 
@@ -109,7 +111,8 @@ def _memory(rows):
 
 def _accuracy(rows):
     lines = [
-        [row["compression"], f"{statistics.mean(row['scores']):.2f}", *row["scores"]] for row in rows
+        [row["compression"], f"{statistics.mean(row['scores']):.2f}", *row["scores"]]
+        for row in rows
     ]
     return _table(["compression", "mean", "seed 0", "seed 1", "seed 2"], lines)
 

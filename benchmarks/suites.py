@@ -94,7 +94,13 @@ def memory(_rounds):
     yield measure("Adam's state, replicated", "ours", 2, "optimizer_memory")
     for ranks in (2, 4):
         yield measure("Adam's state, sharded", "ours sharded", ranks, "optimizer_memory")
-    for axis, ranks in [("data", 1), ("tensor", 2), ("tensor", 4), ("pipeline", 2), ("pipeline", 4)]:
+    for axis, ranks in [
+        ("data", 1),
+        ("tensor", 2),
+        ("tensor", 4),
+        ("pipeline", 2),
+        ("pipeline", 4),
+    ]:
         what = "parameters" if ranks == 1 else f"parameters, {axis} axis"
         yield measure(what, "ours", ranks, "parameter_memory", axis)
     for schedule in ("1f1b", "gpipe"):
@@ -113,5 +119,17 @@ def accuracy(_rounds):
 
 SUITES = {
     suite.__name__: suite
-    for suite in (step, sync, idle, gloo, gigabit, sizes, scaling, sparse, pipeline, memory, accuracy)
+    for suite in (
+        step,
+        sync,
+        idle,
+        gloo,
+        gigabit,
+        sizes,
+        scaling,
+        sparse,
+        pipeline,
+        memory,
+        accuracy,
+    )
 }

@@ -18,7 +18,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def what_samples_assume(kv):
     """A classifier, its data, and a batch that is the same on all ranks."""
     random = np.random.default_rng(0)
-    features, labels = random.normal(size=(200, 16)).astype("float32"), random.integers(10, size=200)
+    features, labels = (
+        random.normal(size=(200, 16)).astype("float32"),
+        random.integers(10, size=200),
+    )
     dataset = gluon.data.ArrayDataset(features, labels.astype("float32"))
     net = sequence(gluon.nn.Dense(32, "relu", in_units=16), gluon.nn.Dense(10, in_units=32))
     mx.random.seed(kv.rank)
