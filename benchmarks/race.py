@@ -37,7 +37,7 @@ def race(entries, rounds, link=SHARED_MEMORY, options=None):
 def _take_turns(jobs, case, rounds):
     results = {name: job.ask("prepare", *case)[0] for name, job in jobs.items()}
     counts = {
-        name: int(np.clip(TURN_MS / max(job.ask("time", 1)[0]["times"][0], 0.01), 1, 100))
+        name: int(np.clip(TURN_MS / job.ask("time", 1)[0]["lap"], 2, 100))
         for name, job in jobs.items()
     }
     turns = {name: [] for name in jobs}

@@ -79,6 +79,7 @@ class Worker:
         times, sent = [], self.contender.bytes_sent()
         self.contender.barrier()
         for _ in range(count + 1):
+            lap = time.perf_counter()
             if self.untimed:
                 self.untimed()
                 mx.nd.waitall()
@@ -87,7 +88,11 @@ class Worker:
             self.action()
             mx.nd.waitall()
             times.append(1000 * (time.perf_counter() - start))
-        return {"times": times[1:], "sent": (self.contender.bytes_sent() - sent) / len(times)}
+        return {
+            "times": times[1:],
+            "lap": 1000 * (time.perf_counter() - lap),  # of the last run, with what is not timed
+            "sent": (self.contender.bytes_sent() - sent) / len(times),
+        }
 
     def optimizer_memory(self):
         run = Training(self.contender, "resnet50", "adam", False)

@@ -26,6 +26,7 @@ class Slot:
         self.span = span
         self.shape = param.arrays()[0].shape
         self.views = [flat[slice(*span)].reshape(self.shape) for flat in flats]
+        self.device = flats[0].context.device_id
         self.abandoned = False  # its parameter was cast or moved, and has another slot now
         self._bound = False  # backward passes write straight into the views
         self._signature = _signature(param)

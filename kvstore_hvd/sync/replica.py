@@ -17,7 +17,7 @@ from kvstore_hvd.sync.gradients import Fresh, Gradients
 from kvstore_hvd.sync.optimizers import Division
 from kvstore_hvd.sync.param import Param
 from kvstore_hvd.sync.slices import BySlice
-from kvstore_hvd.sync.update import ByTensor, Replicated
+from kvstore_hvd.sync.update import ByKernel, ByTensor, Replicated
 from kvstore_hvd.sync.weights import WeightSync
 
 
@@ -130,24 +130,9 @@ class Replica:
     def restart_update(self) -> None:
         """Divides the states that the updater holds, whole, among the ranks."""
         buckets = self.gradients.buckets.all
-        self.update = Replicated(self.updater)
         self._divided = bool(buckets)
-        if not (self.sharded and buckets) or self.group.size == 1:
-            return
-        slots = [slot for bucket in buckets for slot in bucket.slots]
-        smallest = min(slots, key=lambda slot: slot.views[0].size).param
-        division = optimizers.division(self.optimizer, smallest)
-        if division is Division.SLICES:
-            self.update = BySlice(self.updater, self.group)
-        elif division is not Division.NONE:
-            limit = self._setup.options.bucket_bytes
-            self.update = ByTensor(self.updater, self.group, division, limit)
-        elif not optimizers.is_random(self.optimizer):
-            warnings.warn(
-                f"{type(self.optimizer).__name__} keeps state outside its per-parameter states, "
-                "so it cannot be sharded. Every rank runs all of it.",
-                stacklevel=2,
-            )
+        sharded = self.sharded and buckets and self.group.size > 1
+        self.update = self._sharded_update() if sharded else ByKernel(self.updater)
         self.update.add(buckets)
 
     @compat.untracked()
@@ -189,6 +174,24 @@ class Replica:
         states.load(self.updater, data, path, self.device_id())
         self.states_loaded()
         self.restart_update()
+
+    def _sharded_update(self) -> Replicated:
+        buckets = self.gradients.buckets.all
+        slots = [slot for bucket in buckets for slot in bucket.slots]
+        smallest = min(slots, key=lambda slot: slot.views[0].size).param
+        division = optimizers.division(self.optimizer, smallest)
+        if division is Division.SLICES:
+            return BySlice(self.updater, self.group)
+        if division is not Division.NONE:
+            limit = self._setup.options.bucket_bytes
+            return ByTensor(self.updater, self.group, division, limit)
+        if not optimizers.is_random(self.optimizer):
+            warnings.warn(
+                f"{type(self.optimizer).__name__} keeps state outside its per-parameter states, "
+                "so it cannot be sharded. Every rank runs all of it.",
+                stacklevel=2,
+            )
+        return Replicated(self.updater)
 
     def _take_fresh(self) -> Fresh:
         fresh = {param.key: param.take_fresh() for param in self.params if param.trainable}

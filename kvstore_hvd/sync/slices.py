@@ -2,8 +2,8 @@
 
     weights -> own slice -> optimizer -> allgather -> weights
 
-The slice is copied from the weights in every step, so the user's edits take effect. Neighbours
-in a bucket with the same rate, decay and step count are updated in one call.
+The slice is read from the weights in every step, so the user's edits take effect. MXNet's
+optimizers get neighbours in a bucket with the same rate, decay and step count in one call.
 """
 
 from __future__ import annotations
@@ -16,21 +16,16 @@ from typing import Any, NamedTuple
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import compat
 from kvstore_hvd.comm.collectives import dtype_name
 from kvstore_hvd.comm.group import Group, Landing
 from kvstore_hvd.plans.layout import Span, overlap
+from kvstore_hvd.sync import kernels
 from kvstore_hvd.sync.buckets import Bucket, Slot
+from kvstore_hvd.sync.kernels import Kernel, Rates, Run
 from kvstore_hvd.sync.optimizers import map_state
 from kvstore_hvd.sync.param import Param
 from kvstore_hvd.sync.parcels import ring
 from kvstore_hvd.sync.update import Replicated, Shard, StateReader
-
-
-class _Rates(NamedTuple):
-    lr: float
-    wd: float
-    updates: int
 
 
 class _Piece(NamedTuple):
@@ -49,16 +44,20 @@ class _Slice:
         self.views = [gathered[slice(*slot.span)].reshape(slot.shape) for slot in bucket.slots]
         self.gathered = Landing(gathered)
         self.pieces = {piece.slot.param.key: piece for piece in self._pieces()}
+        self.foreign = list(self._foreign())
+        self.suits_kernel = kernels.accepts(own)
         self.keys_with_state: set[int] = set()
-        self._state: Any = None
+        self.whole_state: Any = None
 
     def state(self, part: slice) -> Any:
-        return map_state(lambda array: array[part], self._state)
+        return map_state(lambda array: array[part], self.whole_state)
 
     def set_state(self, key: int, state: Any) -> None:
         if not self.keys_with_state:
             size, context = self.own.size, self.own.context
-            self._state = map_state(lambda array: mx.nd.zeros(size, context, array.dtype), state)
+            self.whole_state = map_state(
+                lambda array: mx.nd.zeros(size, context, array.dtype), state
+            )
         map_state(NDArray.copyto, state, self.state(self.pieces[key].of_slice))
         self.keys_with_state.add(key)
 
@@ -70,6 +69,14 @@ class _Slice:
                 part = slice(start - origin, stop - origin)
                 weights = self.own[part].reshape(slot.shape if shared == slot.span else -1)
                 yield _Piece(slot, (start - slot.span[0], stop - slot.span[0]), part, weights)
+
+    def _foreign(self) -> Iterator[tuple[Slot, Run]]:
+        """The parts of parameters that lie in other ranks' slices."""
+        before, after = self.bucket.own_span
+        for slot in self.bucket.slots:
+            for side in ((0, before), (after, slot.span[1])):
+                if shared := overlap(slot.span, side):
+                    yield slot, Run(shared[1] - shared[0], shared[0] - slot.span[0], shared[0])
 
 
 class BySlice(Replicated):
@@ -97,15 +104,15 @@ class BySlice(Replicated):
     def apply(self, params: Sequence[Param]) -> None:
         if not params:
             return
-        rates = self._count(params)
+        rates = self._count(params, self._slice_of)
+        kernel = Kernel.of(self.updater.optimizer)
         for part in self._slices:
-            slots = zip(part.bucket.slots, part.views)
-            changed = [(s, view) for s, view in slots if s.active and s.param.key in rates]
-            if changed:
-                self._update_slice(part, rates)
-                self._group.allgather_into(part.own, part.gathered, f"{part.bucket.name}.updated")
-                for slot, view in changed:
-                    view.copyto(slot.param.weight())
+            if not any(slot.active and slot.param.key in rates for slot in part.bucket.slots):
+                continue
+            if kernel and part.suits_kernel:
+                self._update_by_kernel(kernel, part, rates)
+            else:
+                self._update_by_optimizer(part, rates)
 
     def shards(self) -> list[Shard]:
         return [
@@ -121,24 +128,33 @@ class BySlice(Replicated):
         elif piece := self._slice_of[key].pieces.get(key):
             self._slice_of[key].set_state(key, read(piece.of_param))
 
-    def _count(self, params: Sequence[Param]) -> dict[int, _Rates]:
-        """Does the real optimizer's bookkeeping for all parameters, in the order that it would."""
-        optimizer = self.updater.optimizer
-        compat.select_device(optimizer, params[0].weight().context.device_id)
-        at_once = int(min(max(optimizer.aggregate_num, 1), len(params)))
-        rates = {}
-        for start in range(0, len(params), at_once):
-            batch = params[start : start + at_once]
-            keys = [param.key for param in batch if param.key in self._slice_of]
-            optimizer._update_count(keys)
-            if keys:
-                for key, lr, wd in zip(keys, optimizer._get_lrs(keys), optimizer._get_wds(keys)):
-                    rates[key] = _Rates(lr, wd, optimizer._index_update_count[key])
-            self._update([param for param in batch if param.key not in self._slice_of])
-        return rates
+    def _update_by_kernel(self, kernel: Kernel, part: _Slice, rates: dict[int, Rates]) -> None:
+        """Our own elements are updated where they are, so only the others' are copied back."""
+        for key, piece in part.pieces.items():
+            if piece.slot.active and key in rates:
+                if key not in part.keys_with_state:
+                    self._load(part, piece)
+                start, stop = piece.of_param
+                run = Run(stop - start, start, piece.of_slice.start)
+                arrays = part.bucket.own_sum, piece.slot.param.weight(), part.whole_state, part.own
+                kernel.update(piece.slot.device, rates[key], run, *arrays)
+        self._gather(part)
+        for slot, run in part.foreign:
+            if slot.active and slot.param.key in rates:
+                kernels.copy(slot.device, run, part.gathered.array, slot.param.weight())
 
-    def _update_slice(self, part: _Slice, rates: dict[int, _Rates]) -> None:
-        def rates_of(piece: _Piece) -> _Rates | None:
+    def _update_by_optimizer(self, part: _Slice, rates: dict[int, Rates]) -> None:
+        self._update_slice(part, rates)
+        self._gather(part)
+        for slot, view in zip(part.bucket.slots, part.views):
+            if slot.active and slot.param.key in rates:
+                view.copyto(slot.param.weight())
+
+    def _gather(self, part: _Slice) -> None:
+        self._group.allgather_into(part.own, part.gathered, f"{part.bucket.name}.updated")
+
+    def _update_slice(self, part: _Slice, rates: dict[int, Rates]) -> None:
+        def rates_of(piece: _Piece) -> Rates | None:
             return rates.get(piece.slot.param.key) if piece.slot.active else None
 
         for shared, run in itertools.groupby(part.pieces.values(), rates_of):
@@ -163,7 +179,7 @@ class BySlice(Replicated):
             create = self.updater.optimizer.create_state_multi_precision
             part.set_state(key, create(key, part.own[piece.of_slice]))
 
-    def _fixed_at(self, rates: _Rates) -> Any:
+    def _fixed_at(self, rates: Rates) -> Any:
         """A copy of the optimizer that applies just these rates, to whatever it is given."""
         fixed = copy.copy(self.updater.optimizer)
         fixed.lr, fixed.wd, fixed.begin_num_update = rates.lr, rates.wd, rates.updates - 1

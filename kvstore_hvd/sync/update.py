@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, Callable, NamedTuple, Optional
 
 import mxnet as mx
@@ -12,8 +12,9 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd import compat
 from kvstore_hvd.comm.group import Group, byte_size
 from kvstore_hvd.plans.layout import Span, assign_owners
-from kvstore_hvd.sync import optimizers
+from kvstore_hvd.sync import kernels, optimizers
 from kvstore_hvd.sync.buckets import Bucket, Slot
+from kvstore_hvd.sync.kernels import Kernel, Rates, Run
 from kvstore_hvd.sync.param import Param
 from kvstore_hvd.sync.parcels import Parcels
 
@@ -58,6 +59,68 @@ class Replicated:
         if params:
             grads, weights = zip(*(pairs or [(p.grads()[0], p.weight()) for p in params]))
             self.updater([param.key for param in params], list(grads), list(weights))
+
+    def _count(self, params: Sequence[Param], taken: Container[int]) -> dict[int, Rates]:
+        """Does the optimizer's bookkeeping for the `taken` keys, which the caller will update, and
+        has it update the rest. A schedule needs this to go in the optimizer's own order."""
+        optimizer = self.updater.optimizer
+        compat.select_device(optimizer, params[0].weight().context.device_id)
+        at_once = int(min(max(optimizer.aggregate_num, 1), len(params)))
+        rates = {}
+        for start in range(0, len(params), at_once):
+            batch = params[start : start + at_once]
+            if keys := [param.key for param in batch if param.key in taken]:
+                optimizer._update_count(keys)
+                for key, lr, wd in zip(keys, optimizer._get_lrs(keys), optimizer._get_wds(keys)):
+                    rates[key] = Rates(lr, wd, optimizer._index_update_count[key])
+            if len(keys) < len(batch):
+                self._update([param for param in batch if param.key not in taken])
+        return rates
+
+
+class ByKernel(Replicated):
+    """The replicated update, by our kernel where there is one. The states are MXNet's own."""
+
+    def __init__(self, updater: Any) -> None:
+        super().__init__(updater)
+        self._slots: dict[int, Slot] = {}
+        self._checked: dict[int, Any] = {}
+
+    def add(self, buckets: Sequence[Bucket]) -> None:
+        for bucket in buckets:
+            if kernels.accepts(bucket.flat):
+                self._slots.update({slot.param.key: slot for slot in bucket.slots})
+
+    def apply(self, params: Sequence[Param]) -> None:
+        kernel = Kernel.of(self.updater.optimizer)
+        if not (kernel and self._slots and params):
+            self._update(params)
+            return
+        taken = {param.key for param in params if self._takes(param)}
+        for key, rates in self._count(params, taken).items():
+            slot = self._slots[key]
+            grad, weight = slot.param.grads()[0], slot.param.weight()
+            run = Run(slot.span[1] - slot.span[0])
+            kernel.update(slot.device, rates, run, grad, weight, self.updater.states[key])
+
+    def _takes(self, param: Param) -> bool:
+        updater, key = self.updater, param.key
+        if key not in self._slots or not self._slots[key].active:
+            return False
+        if key not in updater.states:
+            updater.states[key] = updater.optimizer.create_state_multi_precision(
+                key, param.weight()
+            )
+            updater.states_synced[key] = True
+        state = updater.states[key]
+        if state is not self._checked.get(key):
+            # A loaded state that does not fit is left to MXNet, which moves it or refuses it.
+            arrays: list[NDArray] = []
+            optimizers.map_state(arrays.append, state)
+            if not all(kernels.accepts(a) and a.shape == self._slots[key].shape for a in arrays):
+                return False
+            self._checked[key] = state
+        return True
 
 
 class ByTensor(Replicated):
