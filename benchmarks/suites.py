@@ -17,7 +17,7 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def step(rounds):
-    names = [*OURS, *PEERS, *TUNED, *ALONE]
+    names = [*OURS, "ours without kernels", *PEERS, *TUNED, *ALONE]
     cases = [Case("step", model, optimizer) for model in MODELS for optimizer in ("adam", "sgd")]
     return race(dict.fromkeys(cases, names), rounds)
 

@@ -35,7 +35,7 @@ def package(source, folder):
     if source == "git":
         return f"git+{ROOT.as_uri()}"
     copy = folder / "source"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info"))
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "*.so", "build"))
     run(sys.executable, "-m", "build", f"--{source}", copy, timeout=300).check()
     return next((copy / "dist").iterdir())
 

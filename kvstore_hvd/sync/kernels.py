@@ -65,11 +65,11 @@ class Kernel:
         if isinstance(optimizer, mx.optimizer.Adam):
             kind = _Kind.ADAM_CLIPPING_DECAY if compat.ADAM_CLIPS_DECAY else _Kind.ADAM
             self._betas = optimizer.beta1, optimizer.beta2
-            self._rule, self._arrays = _Rule(kind, *common, *self._betas, optimizer.epsilon), 2
+            self._rule, self.states = _Rule(kind, *common, *self._betas, optimizer.epsilon), 2
         elif optimizer.momentum > 0:
-            self._rule, self._arrays = _Rule(_Kind.MOMENTUM, *common, optimizer.momentum), 1
+            self._rule, self.states = _Rule(_Kind.MOMENTUM, *common, optimizer.momentum), 1
         else:
-            self._rule, self._arrays = _Rule(_Kind.SGD, *common), 0
+            self._rule, self.states = _Rule(_Kind.SGD, *common), 0
 
     @classmethod
     def of(cls, optimizer: Any) -> Kernel | None:
@@ -77,6 +77,14 @@ class Kernel:
         known = type(optimizer) in (mx.optimizer.Adam, mx.optimizer.SGD)
         usual = getattr(optimizer, "use_fused_step", True) and (optimizer.clip_gradient or 0) >= 0
         return cls(optimizer) if known and usual else None
+
+    def fits(self, state: Any, shape: tuple[int, ...]) -> bool:
+        """A loaded state that does not fit is left to MXNet, which moves it or refuses it."""
+        arrays = state if isinstance(state, (tuple, list)) else () if state is None else (state,)
+        return len(arrays) == self.states and all(
+            isinstance(array, NDArray) and accepts(array) and array.shape == shape
+            for array in arrays
+        )
 
     def update(
         self,
@@ -88,15 +96,13 @@ class Kernel:
         state: Any,
         echo: NDArray | None = None,
     ) -> None:
-        """The caller vouches for the arrays' sizes. `echo` gets a copy of the new weights."""
+        """The arrays must fit. `echo` gets a copy of the new weights."""
         lr, first, second = rates.lr, None, None
-        if self._arrays == 2:
+        if self.states == 2:
             beta1, beta2 = self._betas
             lr *= math.sqrt(1 - beta2**rates.updates) / (1 - beta1**rates.updates)
             first, second = state[0].handle, state[1].handle
-        elif self._arrays:
-            if state is None:
-                raise ValueError("SGD's state was made without momentum. Make a new Trainer.")
+        elif self.states:
             first = state.handle
         handles = grad.handle, weight.handle, first, second, None if echo is None else echo.handle
         check_call(_push()(_MXNET, self._rule, device, lr, rates.wd, *run, *handles))

@@ -45,9 +45,13 @@ class _Slice:
         self.gathered = Landing(gathered)
         self.pieces = {piece.slot.param.key: piece for piece in self._pieces()}
         self.foreign = list(self._foreign())
-        self.suits_kernel = kernels.accepts(own)
+        self._accepted = kernels.accepts(own)
         self.keys_with_state: set[int] = set()
         self.whole_state: Any = None
+
+    def suits(self, kernel: Kernel) -> bool:
+        fits = not self.keys_with_state or kernel.fits(self.whole_state, (self.bucket.share,))
+        return self._accepted and fits
 
     def state(self, part: slice) -> Any:
         return map_state(lambda array: array[part], self.whole_state)
@@ -109,7 +113,7 @@ class BySlice(Replicated):
         for part in self._slices:
             if not any(slot.active and slot.param.key in rates for slot in part.bucket.slots):
                 continue
-            if kernel and part.suits_kernel:
+            if kernel and part.suits(kernel):
                 self._update_by_kernel(kernel, part, rates)
             else:
                 self._update_by_optimizer(part, rates)

@@ -84,7 +84,7 @@ class ByKernel(Replicated):
     def __init__(self, updater: Any) -> None:
         super().__init__(updater)
         self._slots: dict[int, Slot] = {}
-        self._checked: dict[int, Any] = {}
+        self._checked: dict[tuple[int, int], Any] = {}
 
     def add(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
@@ -96,14 +96,14 @@ class ByKernel(Replicated):
         if not (kernel and self._slots and params):
             self._update(params)
             return
-        taken = {param.key for param in params if self._takes(param)}
+        taken = {param.key for param in params if self._takes(kernel, param)}
         for key, rates in self._count(params, taken).items():
             slot = self._slots[key]
             grad, weight = slot.param.grads()[0], slot.param.weight()
             run = Run(slot.span[1] - slot.span[0])
             kernel.update(slot.device, rates, run, grad, weight, self.updater.states[key])
 
-    def _takes(self, param: Param) -> bool:
+    def _takes(self, kernel: Kernel, param: Param) -> bool:
         updater, key = self.updater, param.key
         if key not in self._slots or not self._slots[key].active:
             return False
@@ -113,13 +113,10 @@ class ByKernel(Replicated):
             )
             updater.states_synced[key] = True
         state = updater.states[key]
-        if state is not self._checked.get(key):
-            # A loaded state that does not fit is left to MXNet, which moves it or refuses it.
-            arrays: list[NDArray] = []
-            optimizers.map_state(arrays.append, state)
-            if not all(kernels.accepts(a) and a.shape == self._slots[key].shape for a in arrays):
+        if state is not self._checked.get((key, kernel.states), self):
+            if not kernel.fits(state, self._slots[key].shape):
                 return False
-            self._checked[key] = state
+            self._checked[key, kernel.states] = state
         return True
 
 
