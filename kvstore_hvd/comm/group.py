@@ -21,7 +21,7 @@ from mxnet.base import _LIB, c_str, check_call
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd.comm.ledger import NAME_PREFIX, Ledger
-from kvstore_hvd.comm.library import horovod
+from kvstore_hvd.comm.library import horovod, mpi
 from kvstore_hvd.plans.layout import end_to_end
 from kvstore_hvd.plans.stalls import Ranks
 
@@ -113,6 +113,13 @@ class Group:
     def allgather_into(self, flat: NDArray, landing: Landing, name: str) -> None:
         """Asynchronous. The Python binding's form blocks and allocates, which triples the time."""
         self._into("allgather", flat, landing, name)
+
+    def gathers_in_place(self, context: Any) -> bool:
+        """Whether `flat` may be this rank's own part of the landing. The MPI standard forbids
+        that, and MPICH refuses it; Open MPI and Gloo just skip a copy."""
+        if self.size == 1 or context.device_type != "cpu":
+            return False
+        return not horovod().mpi_enabled() or mpi().get_vendor()[0] == "Open MPI"
 
     def reducescatter_into(self, flat: NDArray, landing: Landing, name: str) -> None:
         """Asynchronous."""

@@ -17,7 +17,7 @@ from kvstore_hvd.comm.group import Group, byte_size
 from kvstore_hvd.plans.layout import end_to_end, fill_buckets
 
 # Enough for packing, sending and unpacking to overlap.
-_RING_DEPTH = 3
+_RING_DEPTH = 4
 
 
 def ring(needs: Sequence[tuple[int, Any, str]]) -> list[NDArray]:

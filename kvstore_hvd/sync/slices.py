@@ -95,8 +95,12 @@ class BySlice(Replicated):
     def add(self, buckets: Sequence[Bucket]) -> None:
         # First layers first, as the next forward pass needs them.
         buckets = buckets[::-1]
-        own = ring([(b.share, b.flat.context, dtype_name(b.flat)) for b in buckets])
-        gathered = ring([(b.flat.size, b.flat.context, dtype_name(b.flat)) for b in buckets])
+        needs = [(b.flat.size, b.flat.context, dtype_name(b.flat)) for b in buckets]
+        gathered = ring(needs)
+        if all(self._group.gathers_in_place(b.flat.context) for b in buckets):
+            own = [whole[slice(*b.own_span)] for b, whole in zip(buckets, gathered)]
+        else:
+            own = ring([(b.share, *need[1:]) for b, need in zip(buckets, needs)])
         for part in map(_Slice, buckets, own, gathered):
             self._slices.append(part)
             for slot in part.bucket.slots:
