@@ -23,6 +23,7 @@ from kvstore_hvd.plans.stalls import Lag, Phase, Status, explain, find_lags, nam
 _TICK = 1.0
 _ADVICE = "Ending the job. KVSTORE_HVD_TIMEOUT sets how many seconds ranks wait."
 _OPEN_MPI_LAUNCHERS = ("mpirun", "mpiexec", "orterun", "orted")
+_PEER_LOST = ("Horovod has been shut down", "gloo/transport")
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
     sysconfig.get_path("purelib"),
@@ -63,6 +64,9 @@ def _hurry_open_mpi() -> None:
 
 def abort_for(rank: int, error: BaseException) -> NoReturn:
     trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    if isinstance(error, mx.MXNetError) and any(sign in str(error) for sign in _PEER_LOST):
+        say(f"Rank {rank} has lost another rank. The launcher names the one that ended first.")
+        time.sleep(2)  # or this rank could be the one that it names
     abort(f"Rank {rank} failed, which ends the job.\n{trace}")
 
 
