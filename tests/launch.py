@@ -47,7 +47,13 @@ def launch(ranks, *arguments, controller="mpirun", env=MappingProxyType({}), **o
 
 def run(*command, timeout=120, env=None, cwd=ROOT):
     command = [shutil.which(command[0], path=PATH) or command[0], *map(str, command[1:])]
-    variables = {**os.environ, "PATH": PATH, "OMPI_MCA_btl_tcp_if_include": "lo", **(env or {})}
+    variables = {
+        **os.environ,
+        "PATH": PATH,
+        "OMPI_MCA_btl_tcp_if_include": "lo",
+        "PYTHONUNBUFFERED": "",  # or the ranks' output would mix within a line
+        **(env or {}),
+    }
     family = set()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         job = psutil.Popen(

@@ -23,7 +23,7 @@ from kvstore_hvd.plans.stalls import Lag, Phase, Status, explain, find_lags, nam
 _TICK = 1.0
 _ADVICE = "Ending the job. KVSTORE_HVD_TIMEOUT sets how many seconds ranks wait."
 _OPEN_MPI_LAUNCHERS = ("mpirun", "mpiexec", "orterun", "orted")
-_PEER_LOST = ("Horovod has been shut down", "gloo/transport")
+_PEER_LOST = ("Horovod has been shut down", "gloo/transport", " by peer")
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
     sysconfig.get_path("purelib"),
