@@ -15,10 +15,10 @@ class Case(NamedTuple):
     optimizer: str = "sgd"
 
 
-def race(entries, rounds, link=SHARED_MEMORY, options=None):
-    """`entries` maps each case to its contenders. `options` may give a contender's Job arguments.
-    Yields a result for each pair."""
-    options = options or {}
+def race(entries, rounds, link=SHARED_MEMORY, options=None, workloads=None):
+    """`entries` maps each case to its contenders. `options` may give a contender's Job arguments,
+    and `workloads` its own form of the work. Yields a result for each pair."""
+    options, workloads = options or {}, workloads or {}
     with contextlib.ExitStack() as lasting:
         jobs = {}
         for case, names in entries.items():
@@ -28,14 +28,17 @@ def race(entries, rounds, link=SHARED_MEMORY, options=None):
                         stack = for_this_case if name == "dist_sync" else lasting
                         job = Job(**{"contender": name, "link": link, **options.get(name, {})})
                         jobs[name] = stack.enter_context(job)
-                results = _take_turns({name: jobs[name] for name in names}, case, rounds)
+                results = {}
+                for name in names:
+                    own = case._replace(workload=workloads.get(name, case.workload))
+                    results[name] = jobs[name].ask("prepare", *own)[0]
+                _take_turns({name: jobs[name] for name in names}, results, rounds)
             _check_weights(case, results)
             for name, result in results.items():
                 yield {"link": link, **case._asdict(), "contender": name, **result}
 
 
-def _take_turns(jobs, case, rounds):
-    results = {name: job.ask("prepare", *case)[0] for name, job in jobs.items()}
+def _take_turns(jobs, results, rounds):
     counts = {
         name: int(np.clip(TURN_MS / job.ask("time", 1)[0]["lap"], 2, 100))
         for name, job in jobs.items()
@@ -49,13 +52,12 @@ def _take_turns(jobs, case, rounds):
     for name, times in turns.items():
         low, median, high = np.percentile(times, [25, 50, 75])
         results[name].update(ms=median, spread=(high - low) / median, turns=times)
-    return results
 
 
 def _check_weights(case, results):
     """All that are exact must move the weights alike in their first step."""
     changes = {name: result.pop("change") for name, result in results.items() if "change" in result}
-    inexact = ("no communication", "fp16", "bit", "powersgd")
+    inexact = ("no communication", "fp16", "bit", "powersgd", "10x")
     exact = {
         name: one for name, one in changes.items() if not any(word in name for word in inexact)
     }

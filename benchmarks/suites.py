@@ -63,15 +63,22 @@ def scaling(rounds):
 
 
 def sparse(rounds):
-    million = "sparse-table 1000000"
-    entries = {
-        Case("step", "dense-table 1000000"): ["hvd"],
-        Case("step", million): [*OURS, "dist_sync", *ALONE],
-        Case("step", "sparse-table 10000000"): ["ours", *ALONE],
-        Case("update", million): ["ours"],
-        Case("update", "sparse-table 10000000"): ["ours"],
+    """The tables of ten million rows take 11 GB in all."""
+    forms = {
+        "ours row_sparse": "row_sparse-table 1000000",
+        "ours 10x rows": "sparse-table 10000000",
+        "no communication 10x rows": "sparse-table 10000000",
+        "hvd": "dense-table 1000000",
+        "dist_sync": "row_sparse-table 1000000",
     }
-    return race(entries, rounds)
+    options = {name: {"contender": "ours"} for name in forms if name.startswith("ours")}
+    options["no communication 10x rows"] = {"contender": "no communication"}
+    work = "sparse-table 1000000", "plain sgd"
+    entries = {
+        Case("step", *work): [*OURS, *forms, *ALONE],
+        Case("update", *work): ["ours", "ours 10x rows"],
+    }
+    return race(entries, rounds, options=options, workloads=forms)
 
 
 def pipeline(rounds):

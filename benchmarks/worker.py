@@ -1,6 +1,7 @@
 """Runs in each rank of a contender's job, and does what jobs.py asks: worker.py CONTENDER SOCKET"""
 
 import gc
+import math
 import os
 import sys
 import time
@@ -17,11 +18,11 @@ class Training:
     def __init__(self, contender, workload, optimizer, only_sums):
         self.net, self.x, self.y = workloads.build(workload, contender.rank)
         params = self.net.collect_params()
-        self.trained = [p.data() for p in params.values() if p.grad_req != "null"]
-        self.trainer = contender.trainer(
-            params, optimizer, workloads.OPTIMIZERS[optimizer], only_sums
-        )
+        self.trained = [p for p in params.values() if p.grad_req != "null"]
+        self.trainer = contender.trainer(params, *workloads.OPTIMIZERS[optimizer], only_sums)
         self.batch_size = len(self.x) * contender.scale
+        # Parameter servers copy the optimizer at a sparse table's first read, before any step.
+        self.trainer.optimizer.rescale_grad = self.trainer._scale / self.batch_size
         self.loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()
         self.loss.hybridize()
         self.is_table = "table" in workload
@@ -39,8 +40,8 @@ class Training:
         self.update()
 
     def sample(self):
-        """Some weights of every tensor; of a table, from rows that this rank touches."""
-        arrays = [a.take(self.x) if self.is_table and len(a) > 4096 else a for a in self.trained]
+        """Some weights of every tensor; or of a table, from rows that this rank touches."""
+        arrays = [self.net[0](self.x)] if self.is_table else [p.data() for p in self.trained]
         return np.concatenate([a.asnumpy().reshape(-1)[:: a.size // 20 + 1] for a in arrays])
 
 
@@ -60,7 +61,7 @@ class Worker:
             self.action = model_parallel.pipeline_step(self.contender.kv, microbatches=8)
             return {}
         run = Training(self.contender, workload, optimizer, measure == "sync")
-        size = sum(4 * array.size for array in run.trained)
+        size = sum(4 * math.prod(p.shape) for p in run.trained)
         if isinstance(self.contender, BareMpi):
             return self._prepare_sum(size)
         before = run.sample()

@@ -1,12 +1,21 @@
 """The models. Each gives a net, with the same weights on all ranks, and this rank's batch."""
 
+import functools
+
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import HybridBlock, model_zoo, nn
+from mxnet.gluon import HybridBlock, contrib, model_zoo, nn
 
 OPTIMIZERS = {
-    "sgd": {"learning_rate": 1e-4, "momentum": 0.9},
-    "adam": {"learning_rate": 1e-4},
+    "plain sgd": ("sgd", {"learning_rate": 1}),
+    "sgd": ("sgd", {"learning_rate": 1e-4, "momentum": 0.9}),
+    "adam": ("adam", {"learning_rate": 1e-4}),
+}
+TABLES = {
+    "dense-table": nn.Embedding,
+    "sparse-table": functools.partial(nn.Embedding, sparse_grad=True),
+    # The weight is row_sparse too. dist_sync's servers abort on the other sparse form.
+    "row_sparse-table": contrib.nn.SparseEmbedding,
 }
 
 
@@ -57,13 +66,15 @@ def build(name, rank):
         layers, units = map(int, numbers)
         net = sequence(*(nn.Dense(units, "tanh", False) for _ in range(layers)))
         x, y = random.normal(size=(1, units)), [0]
-    else:  # "sparse-table ROWS" or "dense-table ROWS"
+    else:
         rows = int(numbers[0])
-        net = sequence(nn.Embedding(rows, 64, sparse_grad=kind == "sparse-table"), nn.Dense(10))
+        net = nn.Sequential() if kind == "row_sparse-table" else nn.HybridSequential()
+        net.add(TABLES[kind](rows, 64), nn.Dense(10, in_units=64))
         x, y = random.choice(rows, (4096, 1), replace=False), random.integers(0, 10, 4096)
     mx.random.seed(0)
     net.initialize(mx.init.Xavier())
     net.hybridize()
     x, y = mx.nd.array(x), mx.nd.array(y)
-    net(x).wait_to_read()
+    if kind not in TABLES:  # a row_sparse weight cannot be read before it has a Trainer
+        net(x).wait_to_read()
     return net, x, y

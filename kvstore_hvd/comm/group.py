@@ -28,7 +28,7 @@ from kvstore_hvd.plans.stalls import Ranks
 DTYPES = ("float16", "float32", "float64", "uint8", "int8", "int32", "int64")
 # MPI allocates a temporary as large as the message. Up to here malloc recycles it, where a
 # larger one faults in fresh pages each time. It also keeps Horovod's 32-bit counts safe.
-_PIECE_BYTES = 16 << 20
+PIECE_BYTES = 16 << 20
 # Collectives that cannot go in pieces: Gloo's byte offsets are 32-bit.
 MAX_WHOLE_BYTES = 2**31 - 1
 
@@ -186,7 +186,7 @@ class Group:
     def _pieces(self, flat: NDArray, name: str) -> list[tuple[NDArray, str]]:
         if self.size == 1:
             return []
-        size, most = flat.size, _PIECE_BYTES // np.dtype(flat.dtype).itemsize
+        size, most = flat.size, PIECE_BYTES // np.dtype(flat.dtype).itemsize
         if size <= most:
             return [(flat, name)]
         starts = range(0, size, most)

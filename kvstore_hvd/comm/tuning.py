@@ -12,6 +12,8 @@ import psutil
 import threadpoolctl
 from mxnet.base import _LIB, check_call
 
+from kvstore_hvd.comm.group import PIECE_BYTES
+
 Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -19,6 +21,9 @@ def set_defaults(timeout: float) -> None:
     """Must run before MPI and Horovod start."""
     # Horovod's threads meet every millisecond, and the first to come spins until the last does.
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    # A larger message waits for a go-ahead, which queues behind the data that flows the other
+    # way: the link then carries one direction at a time. This covers half of our largest piece.
+    os.environ.setdefault("OMPI_MCA_btl_tcp_eager_limit", str(PIECE_BYTES // 2 + 1024))
     # Without a launcher Open MPI would start a daemon, which its wheel on PyPI cannot find.
     os.environ.setdefault("OMPI_MCA_ess_singleton_isolated", "1")
     if "HOROVOD_AUTOTUNE" not in os.environ:
