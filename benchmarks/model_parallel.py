@@ -5,7 +5,7 @@ import resource
 import mxnet as mx
 from mxnet import gluon
 
-UNITS, LAYERS, MICROBATCH = 1024, 8, 256
+UNITS, LAYERS, MICROBATCH = 1024, 8, 1024
 
 
 def peak_bytes():
@@ -42,13 +42,13 @@ def parameter_memory(kv, axis):
     return {"held": held, "peak": peak_bytes()}
 
 
-def pipeline_step(kv, microbatches, schedule="1f1b", rows=MICROBATCH):
+def pipeline_step(kv, microbatches, schedule="1f1b"):
     """With one rank, this is a plain model on the whole batch, with no Pipeline."""
     from kvstore_hvd import Pipeline
 
     net, loss = gluon.nn.HybridSequential(), gluon.loss.L2Loss()
     net.add(*(gluon.nn.Dense(UNITS, "relu", in_units=UNITS) for _ in range(LAYERS)))
-    x, y = mx.nd.random.normal(shape=(2, microbatches * rows, UNITS))
+    x, y = mx.nd.random.normal(shape=(2, microbatches * MICROBATCH, UNITS))
     if kv.num_workers > 1:
         net = Pipeline(net, loss, kvstore=kv, microbatches=microbatches, schedule=schedule)
     net.initialize(mx.init.Xavier())
@@ -69,7 +69,7 @@ def pipeline_step(kv, microbatches, schedule="1f1b", rows=MICROBATCH):
 
 def activation_memory(kv, schedule, microbatches):
     """How far a step raises the peak beyond the weights and the batch."""
-    step = pipeline_step(kv, microbatches, schedule, rows=4 * MICROBATCH)
+    step = pipeline_step(kv, microbatches, schedule)
     before = peak_bytes()
     step()
     return {"peak": peak_bytes() - before}

@@ -63,6 +63,8 @@ class _Slice:
                 lambda array: mx.nd.zeros(size, context, array.dtype), state
             )
         map_state(NDArray.copyto, state, self.state(self.pieces[key].of_slice))
+        # Or MXNet would hold every parameter's `state` at once, as much again as the shard.
+        map_state(NDArray.wait_to_read, self.whole_state)
         self.keys_with_state.add(key)
 
     def _pieces(self) -> Iterator[_Piece]:
