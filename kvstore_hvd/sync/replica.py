@@ -69,10 +69,11 @@ class Replica:
         """Sums the gradients. `rescale`, if an update follows, is this rank's 1 / batch size."""
         self.weights.before_step()
         fresh, updates = self._take_fresh(), rescale is not None
-        if self._summed is None:
+        fresh_count = sum(map(any, fresh.values()))
+        if self._summed is None or fresh_count:
             # Ahead of the header, so that both travel in the same cycle of Horovod's.
             self.gradients.start_dense(fresh, updates and self._scatters())
-        numbers = (1 / rescale if rescale else 0, sum(map(any, fresh.values())))
+        numbers = (1 / rescale if rescale else 0, fresh_count)
         outcome = meeting.attend(
             self.group, lambda: self._note(updates), numbers, self.gradients.raise_earlier_error
         )

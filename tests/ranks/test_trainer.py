@@ -124,6 +124,21 @@ def test_uneven_batches(kv, sharded, clipped, own_count):
     compare(kv, scenario, sharded=sharded, sizes=UNEVEN[: kv.num_workers])
 
 
+@both_modes
+def test_a_sum_with_no_update_is_forgotten_and_none_is_taken_twice(kv, sharded):
+    def scenario(side):
+        net = side.start(mlp())
+        trainer = side.trainer(net, "sgd")
+        for step in range(4):
+            side.backward(net, step)
+            trainer.allreduce_grads()
+            if step != 1:
+                trainer.step(sum(side.sizes))
+        return weights(net)
+
+    compare(kv, scenario, sharded=sharded)
+
+
 class Branching(gluon.Block):
     def __init__(self, in_units):
         super().__init__()
