@@ -18,8 +18,8 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 def step(rounds):
     names = [*OURS, "ours without kernels", *PEERS, *TUNED, *ALONE]
-    cases = [Case("step", model, optimizer) for model in MODELS for optimizer in ("adam", "sgd")]
-    return race(dict.fromkeys(cases, names), rounds)
+    for optimizer, turns in ("adam", 3 * rounds), ("sgd", rounds):  # the headline gets more
+        yield from race({Case("step", model, optimizer): names for model in MODELS}, turns)
 
 
 def sync(rounds):
@@ -76,7 +76,7 @@ def sparse(rounds):
     work = "sparse-table 1000000", "plain sgd"
     entries = {
         Case("step", *work): [*OURS, *forms, *ALONE],
-        Case("update", *work): ["ours", "ours 10x rows"],
+        Case("update", *work): ["ours", "ours 10x rows", "hvd", "dist_sync"],
     }
     return race(entries, rounds, options=options, workloads=forms)
 
