@@ -43,8 +43,10 @@ class Job(contextlib.ExitStack):
     def ask(self, *request):
         """Each rank's answer."""
         for _, process, connection in self._workers:
-            process.resume()
-            connection.send(request)
+            # A rank that has died shows below, with its job's output.
+            with contextlib.suppress(psutil.NoSuchProcess, OSError):
+                process.resume()
+                connection.send(request)
         answers = [self._receive(connection) for *_, connection in self._workers]
         self._suspend()
         return answers
@@ -92,7 +94,7 @@ class Job(contextlib.ExitStack):
         self._await(connection)
         try:
             return connection.recv()
-        except EOFError:
+        except (EOFError, OSError):
             self._fail()
 
     def _fail(self):
