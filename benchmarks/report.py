@@ -26,10 +26,9 @@ def write(results, folder):
     suites = results["suites"]
     parts = [
         "# Benchmark results",
-        f"Written by `make bench`. Machine: {results['machine']}.",
-        "Times are medians in ms, ± half the interquartile range. A speed-up, in brackets, is "
-        "over the best peer as it comes.",
-        *(section(name, suites[name]) for name in SUITES if name in suites),
+        "Written by `make bench`. Times are medians in ms, ± half the interquartile range. "
+        "A speed-up, in brackets, is over the best peer as it comes.",
+        *(section(name, results) for name in SUITES if name in suites),
     ]
     if "gigabit" in suites:
         text, header, rows = projection.project(suites["gigabit"])
@@ -39,11 +38,12 @@ def write(results, folder):
         _plot(suites["step"], folder / "speed.png")
 
 
-def section(name, rows):
+def section(name, results):
+    rows = results["suites"][name]
     body = {"sizes": _bandwidths, "memory": _memory, "accuracy": _accuracy}.get(name, _times)(rows)
     if name == "gigabit":
         body += "\n\n" + _traffic(rows)
-    return f"## {TITLES[name]}\n\n{body}"
+    return f"## {TITLES[name]}\n\n{results['machines'][name]}.\n\n{body}"
 
 
 def _by_case(rows):

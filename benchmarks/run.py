@@ -50,10 +50,8 @@ def main():
     args = parse_arguments()
     args.out.mkdir(parents=True, exist_ok=True)
     file = args.out / "results.json"
-    results = {"machine": describe_machine(), "suites": {}}
-    # Suites that are not run again are kept, if they come from the same machine.
-    if file.exists() and (earlier := json.loads(file.read_text()))["machine"] == results["machine"]:
-        results = earlier
+    # Suites that are not run again are kept, each with the machine that measured it.
+    results = json.loads(file.read_text()) if file.exists() else {"machines": {}, "suites": {}}
     for name in args.suites or SUITES:
         print(f"Running {name}...", flush=True)
         try:
@@ -61,7 +59,8 @@ def main():
         except Unavailable as reason:
             print(f"Skipped, since network namespaces are not available here: {reason}")
             continue
-        print(report.section(name, results["suites"][name]), flush=True)
+        results["machines"][name] = describe_machine()
+        print(report.section(name, results), flush=True)
         file.write_text(json.dumps(results) + "\n")
     report.write(results, args.out)
     print(f"The results are in {args.out}")
