@@ -18,7 +18,9 @@ from kvstore_hvd.cli.steps import Steps
 
 HOROVOD_VERSION = "0.28.1"
 # Kept out of the user's environment, whose own CMake may be 4, which rejects Horovod's files.
-_TOOLS = ("cmake>=3.20,<4", "patchelf", "packaging", "setuptools>=65,<80", "wheel")
+_TOOLS = ("cmake>=3.21,<4", "patchelf", "packaging", "setuptools>=65,<80", "wheel")
+# Horovod's own flags without -g, which takes a quarter of the build's time.
+_TOOLCHAIN = 'set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O3 -DNDEBUG" CACHE STRING "")\n'
 _OTHER_FRAMEWORKS = {"tensorflow": "TENSORFLOW", "pytorch": "PYTORCH"}
 
 
@@ -83,6 +85,9 @@ def _build(steps: Steps, tools: Path, chosen: dict[str, str], wheels: Path) -> N
     }
     with tempfile.TemporaryDirectory(dir=wheels.parent) as scratch:
         finished = os.path.join(scratch, "wheels")
+        toolchain = Path(scratch, "toolchain.cmake")
+        toolchain.write_text(_TOOLCHAIN)
+        env.setdefault("CMAKE_TOOLCHAIN_FILE", str(toolchain))
         steps.pip(
             "Building Horovod (some minutes, once)",
             *("wheel", "--verbose", "--no-deps", "--no-build-isolation", "--no-cache-dir"),
