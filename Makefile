@@ -11,7 +11,7 @@ train: setup
 	$(BIN)/horovodrun -np $(RANKS) python examples/digits.py $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

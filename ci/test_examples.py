@@ -35,6 +35,7 @@ def test_word_embeddings_learn_as_in_one_process():
     assert together == pytest.approx(alone, 1e-3)
 
 
+@pytest.mark.once
 def test_the_transformer_has_the_same_losses_on_each_mesh():
     alone = losses(1, "transformer", "--steps", 20)
     assert alone[1] < alone[0]

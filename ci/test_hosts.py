@@ -8,6 +8,7 @@ import pytest
 from hosts import Hosts, Unavailable
 from launch import JOB_PATH, run
 
+pytestmark = pytest.mark.once
 TRAINS = """
 import pathlib, sys, kvstore_hvd
 from kit import Side, compare, mlp
@@ -41,7 +42,6 @@ for sharded in (False, True):
     assert "(reducescatter, " in train(hosts, code, KVSTORE_HVD_LOG="1").check()
 
 
-@pytest.mark.once
 def test_a_cut_link_ends_the_job(hosts, tmp_path):
     def cut_once_training():
         while not (tmp_path / "training").exists():

@@ -110,5 +110,6 @@ def compare(kv, scenario, tolerance=1e-5, **options):
     found = scenario(Side(kv, **options))
     assert_identical(kv, found)
     assert found
-    assert_close(found, scenario(Side(kv, alone=True, **options)), tolerance)
+    if kv.rank == 0:  # the others hold the same bits
+        assert_close(found, scenario(Side(kv, alone=True, **options)), tolerance)
     return found

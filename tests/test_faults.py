@@ -43,8 +43,8 @@ def test_an_exception_ends_the_job_and_leaves_the_checkpoint(controller, tmp_pat
 @pytest.mark.parametrize(
     ("fault", "pattern"),
     [
-        ("SIGKILL", r"rank 1 .* signal 9|Process name: 1\s+Exit code: (137|-9)"),
-        ("SIGINT", r"(?s)Rank 1 failed.*KeyboardInterrupt"),
+        pytest.param("SIGKILL", r"rank 1 .* signal 9|name: 1\s+Exit code: (137|-9)", marks=once),
+        pytest.param("SIGINT", r"(?s)Rank 1 failed.*KeyboardInterrupt", marks=once),
         ("early exit", "Rank 1 has ended without reaching step 3 of trainer 0"),
         ("engine error", r"(?s)Rank 1 failed.*scale parameter"),
     ],
@@ -53,6 +53,7 @@ def test_one_ranks_end_ends_the_job(controller, fault, pattern):
     assert_failed(train(2, fault, controller=controller), pattern, within=10)
 
 
+@once
 @both_controllers
 def test_a_late_rank_is_named_and_then_ends_the_job(controller):
     job = train(3, "stall", controller=controller, LATER_TIMEOUT="5")
@@ -75,6 +76,7 @@ time.sleep(1000) if os.environ["OMPI_COMM_WORLD_RANK"] == "1" else kvstore_hvd.c
     assert_failed(launch(2, "-c", code), "some rank has not created the store")
 
 
+@once
 @both_controllers
 def test_uneven_batches_without_join(controller):
     job = train(3, "uneven batches", controller=controller)
@@ -88,6 +90,7 @@ def test_rank_0_may_go_on_alone(controller, tmp_path):
     assert (tmp_path / "states").exists()
 
 
+@once
 @pytest.mark.parametrize(
     ("call", "pattern"),
     [

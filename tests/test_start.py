@@ -34,6 +34,7 @@ def test_after_the_users_own_init():
     launch(2, "-c", f"{code}{TRAINS}compare(kv, scenario)").check()
 
 
+@pytest.mark.once
 def test_a_communicator_as_the_whole_job():
     code = """
 from mpi4py import MPI
@@ -86,6 +87,7 @@ print("FOUND", json.dumps([max(found), os.environ["HOROVOD_FUSION_THRESHOLD"]]),
     assert list(map(json.loads, re.findall(r"FOUND (\[.*?\])", output))) == [expected] * 2
 
 
+@pytest.mark.once
 def test_a_restart_on_another_number_of_ranks(tmp_path):
     code = """
 import sys, kvstore_hvd
