@@ -17,11 +17,12 @@ from typing import Any, Callable
 
 import mxnet as mx
 import numpy as np
-from mxnet.base import _LIB, c_str, check_call
+from mxnet.base import c_str, check_call
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd.comm.ledger import NAME_PREFIX, Ledger
 from kvstore_hvd.comm.library import horovod, mpi
+from kvstore_hvd.comm.scratch import HostArray, Scratch
 from kvstore_hvd.plans.layout import end_to_end
 from kvstore_hvd.plans.stalls import Ranks
 
@@ -70,9 +71,10 @@ class Group:
         self.ledger = ledger
         self.traffic = Traffic()
         self.services: dict[str, Callable[[], Any]] = {}
+        self.scratch = Scratch()
         self._set = process_set
         self._numbers: Counter[str] = Counter()
-        self._host_buffers: dict[tuple[str, int], tuple[NDArray, np.ndarray]] = {}
+        self._host_buffers: dict[tuple[str, int], HostArray] = {}
 
     @classmethod
     def alone(cls) -> Group:
@@ -148,7 +150,7 @@ class Group:
             return np.array(numbers, dtype="float64")
         key = name, len(numbers)
         if key not in self._host_buffers:
-            self._host_buffers[key] = _host_buffer(len(numbers))
+            self._host_buffers[key] = HostArray.flat(len(numbers), "float64")
         buffer, memory = self._host_buffers[key]
         memory[:] = numbers
         self.allreduce(buffer, name)
@@ -213,11 +215,3 @@ class Group:
 
 def _from_bytes(data: bytes) -> NDArray:
     return mx.nd.array(np.frombuffer(data, "uint8"), mx.cpu(), "uint8")
-
-
-def _host_buffer(length: int) -> tuple[NDArray, np.ndarray]:
-    buffer = mx.nd.zeros(length, mx.cpu(), "float64")
-    buffer.wait_to_read()
-    pointer = ctypes.POINTER(ctypes.c_double)()
-    check_call(_LIB.MXNDArrayGetData(buffer.handle, ctypes.byref(pointer)))
-    return buffer, np.ctypeslib.as_array(pointer, (length,))

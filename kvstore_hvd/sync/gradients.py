@@ -56,11 +56,11 @@ class Gradients:
         chosen = {f"{param.key}.{param.label}": param for param in params if param.sparse_grad}
         if not chosen:
             return
-        own = {}
+        sums = {}
         for label, param in chosen.items():
             used = [grad for grad, new in zip(param.grads(), fresh.get(param.key, ())) if new]
-            own[label] = sparse.add_up(used) if used else sparse.no_rows(param.grads()[0])
-        sums = sparse.sum_rows(self._group, f"{self._name}.sparse", own, self._average)
+            sums[label] = sparse.add_up(used) if used else sparse.no_rows(param.grads()[0])
+        sparse.sum_rows(self._group, f"{self._name}.sparse", sums, self._average)
         for label, param in chosen.items():
             for grad in param.grads():
                 if grad is not sums[label]:

@@ -82,9 +82,8 @@ class Keys:
 
     def push(self, key: Key, values: Sequence[NDArray], priority: int) -> None:
         if values[0].stype == "row_sparse":
-            own = {"sum": sparse.add_up(values)}
-            total = sparse.sum_rows(self._group, self._name(key), own, self._average)["sum"]
-            total = total.copy() if total is values[0] else total
+            total = sparse.add_up(values) if len(values) > 1 else values[0].copy()
+            sparse.sum_rows(self._group, self._name(key), {"sum": total}, self._average)
         elif not values[0].size:
             self._values.setdefault(key, values[0])
             return

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
 import numpy as np
+from mxnet.base import _LIB, check_call
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd.comm.collectives import flat_copy, gather_unchecked
-from kvstore_hvd.comm.group import Group
+from kvstore_hvd.comm.group import Group, Landing
+from kvstore_hvd.comm.scratch import HostArray
 from kvstore_hvd.plans.layout import end_to_end
 
-
-def from_rows(values: NDArray, rows: np.ndarray, shape: tuple[int, ...]) -> NDArray:
-    indices = mx.nd.array(rows, values.context, "int64")
-    return mx.nd.sparse.row_sparse_array((values, indices), shape, values.context, values.dtype)
+Rows = list[np.ndarray]  # each rank's row numbers
+_VALUES = -1  # as against the indices, in a sparse array
 
 
 def no_rows(model: NDArray) -> NDArray:
@@ -26,7 +24,8 @@ def no_rows(model: NDArray) -> NDArray:
 
 def with_all_rows(dense: NDArray) -> NDArray:
     """MXNet's sparse optimizers need every row of a weight; `tostype` drops the zero ones."""
-    return from_rows(dense, np.arange(dense.shape[0]), dense.shape)
+    indices = mx.nd.array(np.arange(dense.shape[0]), dense.context, "int64")
+    return _from_rows(dense, indices, dense)
 
 
 def add_up(arrays: Sequence[NDArray]) -> NDArray:
@@ -47,24 +46,28 @@ def pull_rows(table: NDArray, row_ids: NDArray, out: NDArray, what: Any) -> None
         mx.nd.sparse.retain(table, mx.nd.array(rows, table.context, "int64")).copyto(out)
 
 
-def sum_rows(
-    group: Group, name: str, arrays: dict[str, NDArray], average: bool
-) -> dict[str, NDArray]:
-    """Each array's sum over all ranks, holding the union of their rows. Blocks."""
+def sum_rows(group: Group, name: str, arrays: dict[str, NDArray], average: bool) -> None:
+    """Replaces each array with its sum over all ranks, holding the union of their rows. Blocks."""
     if group.size == 1:
-        return arrays
+        return
     own_rows = [_rows_of(array) for array in arrays.values()]
-    sums = {}
     for (label, array), rows in zip(arrays.items(), _gather_rows(group, name, own_rows)):
         union = np.unique(np.concatenate(rows))
         if not union.size:
-            sums[label] = no_rows(array)
             continue
         # On the wire, a gather costs every rank's rows once, and an allreduce the union twice.
         exchange = _by_allreduce if sum(map(len, rows)) >= 2 * union.size else _by_allgather
-        total = exchange(group, f"{name}.{label}", array, rows, union)
-        sums[label] = total / group.size if average else total
-    return sums
+        total = _scratch(group, "total", array, union.size)
+        exchange(group, f"{name}.{label}", array, rows, union, total)
+        if average:
+            np.divide(total.memory, group.size, out=total.memory)
+        indices = group.scratch.holding("union", union).array
+        _from_rows(total.array, indices, array).copyto(array)
+
+
+def _from_rows(values: NDArray, indices: NDArray, model: NDArray) -> NDArray:
+    """Has copied both by the time it returns."""
+    return mx.nd.sparse.row_sparse_array((values, indices), model.shape, model.context, model.dtype)
 
 
 def _rows_of(array: NDArray) -> np.ndarray:
@@ -72,11 +75,11 @@ def _rows_of(array: NDArray) -> np.ndarray:
     return indices.asnumpy() if indices.size else np.arange(0)
 
 
-def _gather_rows(group: Group, name: str, own: list[np.ndarray]) -> list[list[np.ndarray]]:
+def _gather_rows(group: Group, name: str, own: list[np.ndarray]) -> list[Rows]:
     """For each array, each rank's row numbers. One message: the counts, then the numbers."""
     message = np.concatenate([[len(rows) for rows in own], *own]).astype("int64")
-    rest = group.allgather(mx.nd.array(message, mx.cpu(), "int64"), f"{name}.rows").asnumpy()
-    rows: list[list[np.ndarray]] = [[] for _ in own]
+    rest = group.allgather(group.scratch.holding("rows", message).array, f"{name}.rows").asnumpy()
+    rows: list[Rows] = [[] for _ in own]
     for _ in range(group.size):
         counts, rest = rest[: len(own)], rest[len(own) :]
         for found, (start, stop) in zip(rows, end_to_end(counts.tolist())):
@@ -86,30 +89,46 @@ def _gather_rows(group: Group, name: str, own: list[np.ndarray]) -> list[list[np
 
 
 def _by_allgather(
-    group: Group, name: str, array: NDArray, rows: list[np.ndarray], union: np.ndarray
-) -> NDArray:
-    counts = [len(own) for own in rows]
-    if counts[group.rank]:
-        values = array.data
-    else:
-        with mx.np_shape(True):
-            values = mx.nd.empty((0, *array.shape[1:]), array.context, array.dtype)
-    gathered = gather_unchecked(group, values, counts, f"{name}.values")
-    spans = end_to_end(counts)
-    return add_up(
-        [from_rows(gathered[a:b], own, array.shape) for own, (a, b) in zip(rows, spans) if a < b]
-    )
+    group: Group, name: str, array: NDArray, rows: Rows, union: np.ndarray, total: HostArray
+) -> None:
+    # Horovod cannot send nothing, so a rank without rows sends one that is ignored.
+    counts = [max(len(own), 1) for own in rows]
+    sent = _values_on_host(group, array, len(rows[group.rank]))
+    gathered = _scratch(group, "gathered", array, sum(counts))
+    landing = Landing(gathered.array.reshape(-1))
+    group.allgather_into(sent.array.reshape(-1), landing, f"{name}.values")
+    group.wait(landing.array, f"{name}.values")
+
+    starts = [start for start, _ in end_to_end(counts)]
+    sources = np.concatenate([start + np.arange(len(own)) for start, own in zip(starts, rows)])
+    _, first, places = np.unique(np.concatenate(rows), return_index=True, return_inverse=True)
+    # The default mode would go through a temporary.
+    gathered.memory.take(sources[first], 0, total.memory, mode="clip")
+    is_repeat = np.ones(len(sources), bool)
+    is_repeat[first] = False
+    for start, stop in end_to_end([len(own) for own in rows]):
+        repeats = start + np.flatnonzero(is_repeat[start:stop])
+        total.memory[places[repeats]] += gathered.memory[sources[repeats]]
 
 
 def _by_allreduce(
-    group: Group, name: str, array: NDArray, rows: list[np.ndarray], union: np.ndarray
-) -> NDArray:
-    shape = (union.size, *array.shape[1:])
-    if rows[group.rank].size:
-        places = np.searchsorted(union, rows[group.rank])
-        flat = flat_copy(from_rows(array.data, places, shape).tostype("default"))
-    else:
-        flat = mx.nd.zeros(math.prod(shape), array.context, array.dtype)
-    group.allreduce(flat, f"{name}.union")
-    group.wait(flat, f"{name}.union")
-    return from_rows(flat.reshape(shape), union, array.shape)
+    group: Group, name: str, array: NDArray, rows: Rows, union: np.ndarray, total: HostArray
+) -> None:
+    own = rows[group.rank]
+    total.memory.fill(0)
+    if own.size:
+        total.memory[np.searchsorted(union, own)] = _values_on_host(group, array, own.size).memory
+    group.allreduce(total.array.reshape(-1), f"{name}.union")
+    group.wait(total.array, f"{name}.union")
+
+
+def _values_on_host(group: Group, array: NDArray, count: int) -> HostArray:
+    values = _scratch(group, "sent", array, max(count, 1))
+    if count:
+        # `array.data` would be one more copy, in fresh memory.
+        check_call(_LIB.MXNDArraySyncCopyFromNDArray(values.array.handle, array.handle, _VALUES))
+    return values
+
+
+def _scratch(group: Group, role: str, model: NDArray, count: int) -> HostArray:
+    return group.scratch.array(role, (count, *model.shape[1:]), model.dtype)

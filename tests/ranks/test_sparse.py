@@ -123,6 +123,23 @@ def test_the_sum_covers_the_union_with_exact_indices(kv, legacy_mode, rows):
     assert kv.stats()["bytes_sent"] < 100
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_sums_of_changing_size_leave_nothing_behind(legacy_mode, dtype):
+    kv = kvstore_hvd.create(average=True)
+    pushed = []
+    for step, count in enumerate([3, 30, 1, 60, 12, 0, 5]):
+        tables = np.zeros((kv.num_workers, 64, 2, 3), dtype)
+        for rank, table in enumerate(tables):
+            random = np.random.default_rng([step, rank])
+            rows = random.choice(64, count + rank, replace=False)
+            table[rows] = random.integers(1, 9, (len(rows), 2, 3))
+        own = mx.nd.array(tables[kv.rank], dtype=dtype).tostype("row_sparse")
+        kv.pushpull("table", own)
+        pushed.append((own, tables.mean(0)))
+    for found, expected in pushed:
+        assert_allclose(found.asnumpy(), expected, 1e-3)
+
+
 def test_a_row_that_sums_to_zero_stays(kv, legacy_mode):
     own = sparse([3], 9, 1 if kv.rank else 1 - kv.num_workers)
     kv.pushpull(0, own)
