@@ -42,21 +42,22 @@ def parameter_memory(kv, axis):
     return {"held": held, "peak": peak_bytes()}
 
 
-def pipeline_step(kv, microbatches, schedule="1f1b"):
-    """With one rank, this is a plain model on the whole batch, with no Pipeline."""
+def pipeline_step(kv, microbatches, schedule):
+    """With no schedule, each rank runs the plain model on its share of the batch."""
     from kvstore_hvd import Pipeline
 
     net, loss = gluon.nn.HybridSequential(), gluon.loss.L2Loss()
     net.add(*(gluon.nn.Dense(UNITS, "relu", in_units=UNITS) for _ in range(LAYERS)))
-    x, y = mx.nd.random.normal(shape=(2, microbatches * MICROBATCH, UNITS))
-    if kv.num_workers > 1:
+    samples = microbatches * MICROBATCH // (1 if schedule else kv.num_workers)
+    x, y = mx.nd.random.normal(shape=(2, samples, UNITS))
+    if schedule:
         net = Pipeline(net, loss, kvstore=kv, microbatches=microbatches, schedule=schedule)
     net.initialize(mx.init.Xavier())
     net.hybridize()
     trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1e-4}, kvstore=None)
 
     def step():
-        if kv.num_workers > 1:
+        if schedule:
             net.forward_backward(x, y)
         else:
             with mx.autograd.record():

@@ -66,7 +66,7 @@ def _times(rows):
         text = (
             f"{ms:.{0 if ms >= 100 else 1 if ms >= 10 else 2}f} ±{results[name]['spread'] / 2:.0%}"
         )
-        ours = name.startswith("ours") or name == "2 stages"
+        ours = name.startswith(("ours", "2 stages", "half the batch")) and "10x" not in name
         return f"{text} (**{peer / ms:.2f}x**)" if ours and peer else text
 
     names = list(dict.fromkeys(row["contender"] for row in rows))

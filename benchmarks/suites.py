@@ -85,8 +85,12 @@ def pipeline(rounds):
     options = {
         "2 stages": {"contender": "ours", "env": ONE_THREAD},
         "one process": {"contender": "ours", "env": ONE_THREAD, "ranks": 1},
+        # What a second core is worth on this machine, with no schedule and no communication.
+        "half the batch on each core": {"contender": "ours", "env": ONE_THREAD},
     }
-    return race({Case("pipeline", "8 microbatches"): list(options)}, rounds, options=options)
+    entries = {Case("pipeline", "8 microbatches"): list(options)}
+    forms = {"one process": "plain", "half the batch on each core": "plain"}
+    return race(entries, rounds, options=options, workloads=forms)
 
 
 def memory(_rounds):

@@ -58,7 +58,8 @@ class Worker:
         if measure == "sum":
             return self._prepare_sum(workload)
         if measure == "pipeline":
-            self.action = model_parallel.pipeline_step(self.contender.kv, microbatches=8)
+            schedule = None if workload == "plain" else "1f1b"
+            self.action = model_parallel.pipeline_step(self.contender.kv, 8, schedule)
             return {}
         run = Training(self.contender, workload, optimizer, measure == "sync")
         size = sum(4 * math.prod(p.shape) for p in run.trained)
