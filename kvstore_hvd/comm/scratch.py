@@ -39,7 +39,7 @@ class Scratch:
         if key not in self._buffers or self._buffers[key].memory.size < length:
             self._buffers[key] = HostArray.flat(length + length // 4, dtype)
         array, memory = self._buffers[key]
-        return HostArray(array[:length].reshape(shape), memory[:length].reshape(shape))
+        return HostArray(array._slice(0, length).reshape(shape), memory[:length].reshape(shape))
 
     def holding(self, role: str, values: np.ndarray) -> HostArray:
         host = self.array(role, values.shape, values.dtype)

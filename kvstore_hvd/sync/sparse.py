@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 import numpy as np
@@ -16,6 +16,12 @@ from kvstore_hvd.plans.layout import end_to_end
 
 Rows = list[np.ndarray]  # each rank's row numbers
 _VALUES = -1  # as against the indices, in a sparse array
+
+
+class _Union(NamedTuple):
+    rows: np.ndarray
+    first: np.ndarray  # where each of them first occurs, in the ranks' rows end to end
+    places: np.ndarray  # where each of the ranks' rows is, in `rows`
 
 
 def no_rows(model: NDArray) -> NDArray:
@@ -43,7 +49,11 @@ def pull_rows(table: NDArray, row_ids: NDArray, out: NDArray, what: Any) -> None
         bad = rows[0] if rows[0] < 0 else rows[-1]
         raise IndexError(f"There is no row {bad} in {what!r}, which has {table.shape[0]} rows.")
     else:
-        mx.nd.sparse.retain(table, mx.nd.array(rows, table.context, "int64")).copyto(out)
+        indices = mx.nd.array(rows, table.context, "int64")
+        if out is not table and (out.context, out.dtype) == (table.context, table.dtype):
+            mx.nd.sparse.retain(table, indices, out=out)
+        else:
+            mx.nd.sparse.retain(table, indices).copyto(out)
 
 
 def sum_rows(group: Group, name: str, arrays: dict[str, NDArray], average: bool) -> None:
@@ -52,16 +62,18 @@ def sum_rows(group: Group, name: str, arrays: dict[str, NDArray], average: bool)
         return
     own_rows = [_rows_of(array) for array in arrays.values()]
     for (label, array), rows in zip(arrays.items(), _gather_rows(group, name, own_rows)):
-        union = np.unique(np.concatenate(rows))
-        if not union.size:
+        # Asking for the indices also picks a merge sort, which is quick on sorted runs.
+        union = _Union(*np.unique(np.concatenate(rows), return_index=True, return_inverse=True))
+        count = union.rows.size
+        if not count:
             continue
         # On the wire, a gather costs every rank's rows once, and an allreduce the union twice.
-        exchange = _by_allreduce if sum(map(len, rows)) >= 2 * union.size else _by_allgather
-        total = _scratch(group, "total", array, union.size)
+        exchange = _by_allreduce if sum(map(len, rows)) >= 2 * count else _by_allgather
+        total = _scratch(group, "total", array, count)
         exchange(group, f"{name}.{label}", array, rows, union, total)
         if average:
             np.divide(total.memory, group.size, out=total.memory)
-        indices = group.scratch.holding("union", union).array
+        indices = group.scratch.holding("union", union.rows).array
         _from_rows(total.array, indices, array).copyto(array)
 
 
@@ -89,7 +101,7 @@ def _gather_rows(group: Group, name: str, own: list[np.ndarray]) -> list[Rows]:
 
 
 def _by_allgather(
-    group: Group, name: str, array: NDArray, rows: Rows, union: np.ndarray, total: HostArray
+    group: Group, name: str, array: NDArray, rows: Rows, union: _Union, total: HostArray
 ) -> None:
     # Horovod cannot send nothing, so a rank without rows sends one that is ignored.
     counts = [max(len(own), 1) for own in rows]
@@ -101,23 +113,23 @@ def _by_allgather(
 
     starts = [start for start, _ in end_to_end(counts)]
     sources = np.concatenate([start + np.arange(len(own)) for start, own in zip(starts, rows)])
-    _, first, places = np.unique(np.concatenate(rows), return_index=True, return_inverse=True)
     # The default mode would go through a temporary.
-    gathered.memory.take(sources[first], 0, total.memory, mode="clip")
+    gathered.memory.take(sources[union.first], 0, total.memory, mode="clip")
     is_repeat = np.ones(len(sources), bool)
-    is_repeat[first] = False
+    is_repeat[union.first] = False
     for start, stop in end_to_end([len(own) for own in rows]):
         repeats = start + np.flatnonzero(is_repeat[start:stop])
-        total.memory[places[repeats]] += gathered.memory[sources[repeats]]
+        total.memory[union.places[repeats]] += gathered.memory[sources[repeats]]
 
 
 def _by_allreduce(
-    group: Group, name: str, array: NDArray, rows: Rows, union: np.ndarray, total: HostArray
+    group: Group, name: str, array: NDArray, rows: Rows, union: _Union, total: HostArray
 ) -> None:
     own = rows[group.rank]
     total.memory.fill(0)
     if own.size:
-        total.memory[np.searchsorted(union, own)] = _values_on_host(group, array, own.size).memory
+        places = np.searchsorted(union.rows, own)
+        total.memory[places] = _values_on_host(group, array, own.size).memory
     group.allreduce(total.array.reshape(-1), f"{name}.union")
     group.wait(total.array, f"{name}.union")
 
