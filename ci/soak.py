@@ -28,9 +28,16 @@ def train(steps):
     trainers = [
         side.trainer(net, "adam", {"learning_rate": 1e-3}) for side, net in zip(sides, nets)
     ]
+    loss_of = mx.gluon.loss.L2Loss()
+    for block in (*nets, loss_of):
+        block.hybridize()
+    batches = [sides[0].batch(step) for step in range(101)]
     memory = []
     for step in range(steps):
-        sides[step % 2].backward(nets[step % 2], step)
+        x, y = batches[step % len(batches)]
+        with mx.autograd.record():
+            loss = loss_of(nets[step % 2](x), y)
+        loss.backward()
         trainers[step % 2].step(8)
         if step % 10 == 0:
             assert kv.allreduce(mx.nd.array([step])).asscalar() == 2 * step
