@@ -114,7 +114,8 @@ def _accuracy(rows):
         [row["compression"], f"{statistics.mean(row['scores']):.2f}", *row["scores"]]
         for row in rows
     ]
-    return _table(["compression", "mean", "seed 0", "seed 1", "seed 2"], lines)
+    seeds = [f"seed {seed}" for seed in range(len(rows[0]["scores"]))]
+    return _table(["compression", "mean", *seeds], lines)
 
 
 def _table(header, lines):

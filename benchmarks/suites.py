@@ -120,10 +120,15 @@ def memory(_rounds):
             yield measure(what, "ours", 2, "activation_memory", schedule, count)
 
 
-def accuracy(_rounds):
+def accuracy(rounds):
+    """A seed for each round, up to three."""
+    plain = {"PYTHONPATH": ""}  # the tests' own hides scikit-learn
     for kind in (None, *COMPRESSORS):
         flags = ["--compression", kind] if kind else []
-        jobs = [launch(2, "examples/digits.py", "--seed", seed, *flags) for seed in range(3)]
+        jobs = [
+            launch(2, "examples/digits.py", "--seed", seed, *flags, env=plain)
+            for seed in range(min(rounds, 3))
+        ]
         scores = [float(re.search(r"accuracy: ([\d.]+)%", job.check())[1]) for job in jobs]
         yield {"compression": kind or "none", "scores": scores}
 
