@@ -43,7 +43,9 @@ def test_an_exception_ends_the_job_and_leaves_the_checkpoint(controller, tmp_pat
 @pytest.mark.parametrize(
     ("fault", "pattern"),
     [
-        pytest.param("SIGKILL", r"rank 1 .* signal 9|name: 1\s+Exit code: (137|-9)", marks=once),
+        pytest.param(
+            "SIGKILL", r"rank 1 .* signal 9|Process name: 1\s+Exit code: (137|-9)", marks=once
+        ),
         pytest.param("SIGINT", r"(?s)Rank 1 failed.*KeyboardInterrupt", marks=once),
         ("early exit", "Rank 1 has ended without reaching step 3 of trainer 0"),
         ("engine error", r"(?s)Rank 1 failed.*scale parameter"),
