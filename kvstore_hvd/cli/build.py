@@ -19,7 +19,7 @@ from kvstore_hvd.cli.steps import Steps
 HOROVOD_VERSION = "0.28.1"
 # Kept out of the user's environment, whose own CMake may be 4, which rejects Horovod's files.
 _TOOLS = ("cmake>=3.21,<4", "patchelf", "packaging", "setuptools>=65,<80", "wheel")
-# Horovod's own flags without -g, which takes a quarter of the build's time.
+# Horovod's own flags without -g, which slows the build and makes the wheel 15 times as large.
 _TOOLCHAIN = 'set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O3 -DNDEBUG" CACHE STRING "")\n'
 _OTHER_FRAMEWORKS = {"tensorflow": "TENSORFLOW", "pytorch": "PYTORCH"}
 
