@@ -31,8 +31,6 @@ from kvstore_hvd.plans.stalls import Ranks
 class Lineage:
     """A series of backward passes, each of which overwrote gradients of the one before."""
 
-    passes = 0
-
 
 class Gradient:
     """One device's gradient of a parameter."""
@@ -47,7 +45,7 @@ class Gradient:
         self.is_vector = array.ndim == 1
         self._offered = False
         self.lineage: Lineage | None = None
-        self.number = 0
+        self.later_passes = 0  # of its lineage
         self.summed_at = -1
         history.gradients[mxcompat.storage_id(array.handle)] = self
 
@@ -66,9 +64,7 @@ class Gradient:
     @property
     def depth(self) -> int:
         """How many later passes on this rank have taken the place of the one that wrote it."""
-        if self.adds or not history.traced or self.lineage is None:
-            return 0
-        return self.lineage.passes - self.number
+        return 0 if self.adds or not history.traced or not self.lineage else self.later_passes
 
     @functools.cached_property
     def variable(self) -> str | None:
@@ -113,15 +109,15 @@ class History:
             untraced = Lineage()
             for g in gradients:
                 if g.summed_at == self.passes or (g.fresh and not g.pending):
-                    g.lineage, g.number = untraced, 0
+                    g.lineage, g.later_passes = untraced, 0
         written = [gradient for gradient in gradients if gradient.variable in names]
-        continued = {g.lineage: None for g in written if g.lineage and not g.adds}
-        for lineage in continued:
-            lineage.passes += 1
-        first = next(iter(continued), Lineage())
+        # The series that this pass continues are one from here on.
+        continued, series = {g.lineage for g in written if not g.adds}, Lineage()
+        for g in gradients:
+            if g.lineage and g.lineage in continued:
+                g.lineage, g.later_passes = series, g.later_passes + 1
         for g in written:
-            g.lineage = g.lineage or first
-            g.number = g.lineage.passes
+            g.lineage, g.later_passes = series, 0
         self.before_writing(written)
         self.has_sums = any(g.summed_over and (g.adds or g.pending) for g in gradients)
 

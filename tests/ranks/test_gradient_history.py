@@ -121,6 +121,22 @@ def test_a_dropped_batch_counts_only_where_nothing_overwrites_it(kv, sharded, su
     compare(kv, scenario, sharded=sharded)
 
 
+@pytest.mark.parametrize("later", [(), (0,), (1,)], ids=str)
+def test_a_dropped_batch_after_separate_heads(kv, later):
+    def scenario(side):
+        net = side.start(Branches())
+        trainer = side.trainer(net, "sgd")
+        for step in (0, 3):
+            side.backward(net.trunk, step)
+            side.backward(net.branch, step)
+            net.backward(side, step + 1, range(3))
+            net.backward(side, step + 2, later)
+            trainer.step(sum(side.sizes))
+        return weights(net)
+
+    compare(kv, scenario)
+
+
 def test_losses_of_separate_heads_count_in_any_order(kv):
     def scenario(side):
         net = side.start(Branches())
