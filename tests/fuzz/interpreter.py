@@ -107,6 +107,8 @@ class Interpreter:
             self.position = f"action {index} ({name})"
             getattr(self, name)(**arguments)
         self.position = "the end"
+        if self.kv:
+            checkpoint.exists(self.folder)  # waits for a save in the background
         if self.shapes_known and not (self.program.mesh or self.model.get("sharded_weights")):
             for index, training in enumerate(self.trainings):
                 state = optimizer_state(training.trainer, self.folder / f"seen{self.own_name}")
@@ -222,11 +224,12 @@ class Interpreter:
         """Returns the function that runs the backward pass."""
         inputs = list(self.inputs(batch, sizes))
         averaged = self.program.store.get("average") and not self.kv
-        losses = []
-        if self.whole is self.net:
-            with mx.autograd.record():
-                losses = [self.scaled(self.net.loss(*one)) for one in inputs]
-                losses = [loss / self.replicas for loss in losses] if averaged else losses
+        apart = batch.get("apart") and self.trainable(self.layer("stem"))
+        losses = []  # for each device, one for each backward pass
+        with mx.autograd.record():
+            for one in inputs if self.whole is self.net else []:
+                own = self.net.losses_apart(*one) if apart else [self.scaled(self.net.loss(*one))]
+                losses.append([loss / self.replicas if averaged else loss for loss in own])
         self.shapes_known = True
 
         def backward():
@@ -234,8 +237,8 @@ class Interpreter:
                 self.zero_grad()  # MXNet itself would count the sum once for each device
             if self.whole is not self.net:
                 self.whole.forward_backward(*inputs[0][:2])
-            elif losses:
-                mx.autograd.backward(losses)
+            for heads in zip(*losses):
+                mx.autograd.backward(list(heads))
             for name in self.trainable():
                 takes = batch["branch"] if name.startswith("branch") else [True] * self.replicas
                 users = [bool(size and taken) for size, taken in zip(sizes, takes)]
@@ -481,12 +484,13 @@ class Interpreter:
 
     # Files
 
-    def save(self, what):
+    def save(self, what, **options):
         if not self.shapes_known or (what != "states" and not self.replicas_agree):
             return
         self.saved, trainer = (what, self.current), self.current.trainer
         if what == "checkpoint" and self.kv:
-            checkpoint.save(self.folder / what, self.whole, trainer, kvstore=self.all_ranks())
+            world = self.all_ranks()
+            checkpoint.save(self.folder / what, self.whole, trainer, kvstore=world, **options)
             return
         if what != "states":
             self.net.save_parameters(self.own_file("parameters"))

@@ -127,7 +127,14 @@ class Network(gluon.Block):
         return self.head(self.features(x))
 
     def loss(self, x, y, branching):
+        return self.head_loss(self.features(x), y, branching)
+
+    def losses_apart(self, x, y, branching):
+        """Two that share no parameter, as a GAN has."""
         features = self.features(x)
+        return squared_error(features, 0.2), self.head_loss(features.detach(), y, branching)
+
+    def head_loss(self, features, y, branching):
         loss = squared_error(self.head(features), y)
         if branching is None:
             return loss

@@ -99,6 +99,8 @@ class Drawing:
 
     def __init__(self, seed, ranks):
         self.seed, self.random = seed, random.Random(seed)
+        # Choices from this one change no other, so the seeds that tests name keep their programs.
+        self.aside = random.Random(-seed - 1)
         self.mesh = self.draw_mesh(ranks)
         self.replicas = self.mesh.get("data", ranks)
         self.model = self.draw_model()
@@ -201,6 +203,7 @@ class Drawing:
             "seed": self.random.randrange(1000),
             "sizes": [self.pick(0, 1, 2, 5) if uneven else 3 for _ in range(self.replicas)],
             "branch": [self.model["branch"] and self.flag() for _ in range(self.replicas)],
+            "apart": self.seed % 5 in (0, 3) and not self.mesh and self.aside.random() < 0.5,
         }
 
     def step(self):
@@ -242,7 +245,11 @@ class Drawing:
                 "all" if self.mesh else pick("all", "all", "stem", "head")
             ),
             "use_trainer": lambda: {"index": pick(0, 1, 2)},
-            "save": lambda: {"what": pick(*self.stored())},
+            "save": lambda: {
+                "what": pick(*self.stored()),
+                "background": self.aside.random() < 0.5,
+                "keep": self.aside.choice([None, 2]),
+            },
             "load": lambda: {"fresh": self.model["stem"] != "row_sparse" and flag()},
             "join": lambda: {
                 "batches": [self.batch() for _ in range(3)],
