@@ -30,7 +30,8 @@ def strict(invoke):
     def checked(handle, inputs, keys, values, out, *rest):
         outputs = [] if out is None else out if isinstance(out, (list, tuple)) else [out]
         arrays = [*inputs, *outputs]
-        if len({array.context for array in arrays}) > 1 and _is_plugins_call():
+        # By number, since an operator on cpu_pinned(i) puts its result on cpu(i).
+        if len({array.context.device_id for array in arrays}) > 1 and _is_plugins_call():
             is_copy = sys._getframe(1).f_code.co_name in ("_copyto", "_npi_copyto", "copyto")
             if not is_copy or len({array.dtype for array in arrays}) > 1:
                 found = [(str(array.context), array.dtype.__name__) for array in arrays]

@@ -12,7 +12,7 @@ from launch import ROOT
 
 import kvstore_hvd
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.first_cpu]
 
 WORDS, UNITS, HEADS, LAYERS, POSITIONS = 23, 12, 3, 2, 8  # two ranks get unequal slices
 MODES = ["", "--shard optimizer", "--shard weights", "--tensor 2", "--pipeline 2"]

@@ -95,7 +95,8 @@ def exported(net, path, *inputs):
         net(*inputs)
     net.export(str(path))
     names = ["data"] if len(inputs) == 1 else [f"data{index}" for index in range(len(inputs))]
-    return gluon.SymbolBlock.imports(f"{path}-symbol.json", names, f"{path}-0000.params")
+    graph, weights = f"{path}-symbol.json", f"{path}-0000.params"
+    return gluon.SymbolBlock.imports(graph, names, weights, mx.current_context())
 
 
 @pytest.mark.ranks(1)

@@ -98,6 +98,7 @@ def test_states_of_another_type_are_converted(kv, folder, sharded):
     "name",
     sorted(n for n in mx.optimizer.Optimizer.opt_registry if n[0] != "_" and n != "groupadagrad"),
 )
+@pytest.mark.first_cpu
 def test_every_optimizer_takes_its_own_states(kv, folder, name):
     side = Side(kv)
     net = side.start(mlp())
