@@ -31,13 +31,14 @@ class _Resource(ctypes.Structure):
 def cpu_generators() -> list[np.ndarray]:
     """Writable views, with a row for each generator: its words, and the index of the next one.
     They are safe to use until the next operator is queued."""
-    mx.nd.waitall()
-    views = [_view(_request(_SEQUENTIAL), 1)]
+    sequential = _request(_SEQUENTIAL)
     # Requests go round the sets, so this many leave the turn where it was.
-    for _ in range(int(os.environ.get("MXNET_CPU_PARALLEL_RAND_COPY") or 1)):
-        first = c_void_p.from_address(_request(_PARALLEL)).value or 0
-        views.append(_view(first, _PARALLEL_GENERATORS))
-    return views
+    copies = int(os.environ.get("MXNET_CPU_PARALLEL_RAND_COPY") or 1)
+    sets = [_request(_PARALLEL) for _ in range(copies)]
+    # A thread's first request only queues the allocation and the seeding of its generators.
+    mx.nd.waitall()
+    firsts = [c_void_p.from_address(one).value or 0 for one in sets]
+    return [_view(sequential, 1), *(_view(first, _PARALLEL_GENERATORS) for first in firsts)]
 
 
 def _request(kind: int) -> int:
