@@ -41,6 +41,7 @@ else:
     from kvstore_hvd.training import estimator as _estimator
     from kvstore_hvd.training import loading as _loading
     from kvstore_hvd.training import metric_records as _metric_records
+    from kvstore_hvd.training import workers as _workers
     from kvstore_hvd.training.join import join
     from kvstore_hvd.training.metrics import reduce_metric
     from kvstore_hvd.training.preemption import preempted
@@ -48,5 +49,6 @@ else:
 
     _hooks.install()
     _loading.install()
+    _workers.install()
     _metric_records.install()
     _estimator.install()

@@ -2,31 +2,25 @@
 
 A DistributedSampler counts a batch when the script gets it, not when a worker fetches it. The
 random numbers of a batch depend on its place in the epoch, not on the worker that happens to load
-it. And a signal to the whole job does not kill the workers, whom the rank needs for its last step.
+it.
 """
 
 from __future__ import annotations
 
 import collections
 import functools
-import os
 import pickle
 import random
-import threading
-import time
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from mxnet.gluon.data import BatchSampler, DataLoader
 
-from kvstore_hvd.comm import job, launcher
 from kvstore_hvd.comm.seeds import seed_thread
 from kvstore_hvd.frontends.wrapping import Method, wrap
 from kvstore_hvd.mxcompat import loaders
 from kvstore_hvd.mxcompat.generators import cpu_generators
-from kvstore_hvd.native.library import library
 from kvstore_hvd.training import sampler as samplers
 from kvstore_hvd.training.sampler import DistributedSampler, Moves
 
@@ -36,13 +30,6 @@ _QUEUE = "horovod_moves"
 def install() -> None:
     _hook_prefetching()
     _hook_rollover()
-
-    @wrap(loaders.MODULE, loaders.WORKER_START)
-    def start_worker(original: Method, *args: Any) -> None:
-        if job.running or launcher.is_rank():
-            library().kvstore_hvd_obey_parent_only()
-            threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
-        original(*args)
 
 
 def _hook_prefetching() -> None:
@@ -116,9 +103,3 @@ def _seeded(seeds: list[int], place: tuple[int, ...], load: Method, *arguments: 
     np.random.seed(for_numpy)
     random.seed(for_python)
     return load(*arguments)
-
-
-def _end_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
