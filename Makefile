@@ -7,7 +7,7 @@ TRANSFORMERS ?= .venv-transformers/bin/python
 # horovodrun looks for mpirun and python on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: train test test-jobs lint fuzz bench gpt2 kills slurm mpich openmpi5 toolkits cuda test-gpu setup
+.PHONY: train test test-jobs lint fuzz zoo bench gpt2 kills slurm mpich openmpi5 toolkits cuda test-gpu setup
 
 train: setup
 	$(BIN)/horovodrun -np $(RANKS) python examples/digits.py $(ARGS)
@@ -32,6 +32,15 @@ lint: setup
 
 fuzz: setup
 	PYTHONPATH=tests $(BIN)/python -m fuzz --ranks $(RANKS) $(ARGS)
+
+zoo: setup .venv-zoo/.ready
+	PYTHONPATH=tests $(BIN)/python -m zoo --ranks $(RANKS) $(ARGS)
+
+.venv-zoo/.ready: | setup
+	$(BIN)/python -m pip install --quiet --target $(@D) "numpy<1.24" pandas==1.5.3 \
+		"opencv-python-headless<4.9" autocfg portalocker yacs
+	$(BIN)/python -m pip install --quiet --target $(@D) --no-deps gluoncv==0.10.5.post0 gluonnlp==0.10.0
+	touch $@
 
 bench: setup
 	$(BIN)/python -m benchmarks.run $(ARGS)

@@ -33,9 +33,12 @@ class Job(NamedTuple):
 
 
 class Running(contextlib.AbstractContextManager):
-    """A command and its descendants, which are all killed at the end of the block."""
+    """A command and its descendants, which are all killed at the end of the block.
 
-    def __init__(self, *command, env=None, cwd=ROOT):
+    A `bare` one gets no variable but PATH, HOME and `env`, as in a newcomer's shell.
+    """
+
+    def __init__(self, *command, env=None, cwd=ROOT, bare=False):
         command = [shutil.which(command[0], path=PATH) or command[0], *map(str, command[1:])]
         variables = {
             **os.environ,
@@ -46,8 +49,10 @@ class Running(contextlib.AbstractContextManager):
             # These two save a seventh of a job's start-up.
             "PYTHONDONTWRITEBYTECODE": "",
             "SETUPTOOLS_USE_DISTUTILS": "stdlib",
-            **(env or {}),
         }
+        if bare:
+            variables = {"PATH": PATH, "HOME": str(Path.home())}
+        variables.update(env or {})
         self._family, self._read = set(), 0
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in __exit__)
         streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
