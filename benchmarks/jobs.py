@@ -27,6 +27,7 @@ class Job(contextlib.ExitStack):
         self._env = {
             **os.environ,
             "PATH": PATH,
+            "KVSTORE_HVD_AUTOLOAD": "1" if contender.startswith("ours") else "0",
             "HOROVOD_GLOO_TIMEOUT_SECONDS": "36000",  # it must outlast the suspensions
             "OMPI_MCA_btl_tcp_if_include": "eth0" if link == GIGABIT else "lo",
             **(env or {}),

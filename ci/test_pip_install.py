@@ -14,7 +14,7 @@ import pytest
 from launch import ROOT, run
 
 SCRIPT = """
-import sys, mxnet as mx, kvstore_hvd
+import sys, mxnet as mx
 from mxnet import autograd, gluon
 array = mx.np.array if mx.util.is_np_array() else mx.nd.array
 kv = mx.kv.create("horovod")
@@ -26,6 +26,7 @@ with autograd.record():
 loss.backward()
 trainer.step(2)
 assert net.weight.data().asnumpy().item() == -0.5
+import kvstore_hvd
 libraries = {line.split()[-1] for line in open("/proc/self/maps") if "libmxnet" in line}
 assert all(path.startswith(sys.prefix) for path in (kvstore_hvd.__file__, *libraries))
 """

@@ -1,4 +1,4 @@
-"""Importing this package registers the store for `mx.kv.create("horovod")`. It starts nothing."""
+"""MXNet's import loads this package, which registers the store "horovod" and starts nothing."""
 
 from __future__ import annotations
 

@@ -16,17 +16,48 @@ def scenario(side):
 """
 
 
-def test_importing_starts_nothing_and_warns_of_nothing():
+def test_mxnet_loads_the_plugin_which_starts_nothing_and_warns_of_nothing(tmp_path):
     code = """
-import sys, warnings, mxnet
-warnings.simplefilter("error")
-import kvstore_hvd
-assert not {"horovod", "mpi4py"} & set(sys.modules)
-warnings.simplefilter("ignore")
+import importlib.util, sys, warnings
+assert importlib.util.find_spec("mxnet") and not {"mxnet", "kvstore_hvd"} & set(sys.modules)
+with warnings.catch_warnings(record=True) as given:
+    import mxnet
+assert not [one for one in given if "kvstore_hvd" in one.filename]
+assert "kvstore_hvd" in sys.modules and not {"horovod", "mpi4py"} & set(sys.modules)
 kv = mxnet.kv.create("horovod")
-assert (type(kv), kv.rank, kv.num_workers) == (kvstore_hvd.Horovod, 0, 1)
+assert (type(kv), kv.rank, kv.num_workers) == (sys.modules["kvstore_hvd"].Horovod, 0, 1)
 """
-    launch(1, "-c", f"{code}{TRAINS}compare(kv, scenario)", controller=None).check()
+    program = f"{code}{TRAINS}compare(kv, scenario)"
+    launch(1, "-c", program, controller=None, cwd=tmp_path).check()
+
+
+def test_the_name_alone_trains_in_shared_memory(tmp_path):
+    code = """
+import mxnet as mx
+from kit import Side, assert_close, mlp
+net = mlp()
+net.initialize(mx.init.One())
+trainer = mx.gluon.Trainer(net.collect_params(), "adam", {"learning_rate": 0.05}, "horovod")
+kv, plain = mx.kv.create("horovod"), mlp()
+plain.initialize(mx.init.One())
+alone = Side(kv, alone=True)
+assert_close(Side(kv).train(net, trainer, 2), alone.train(plain, alone.trainer(plain), 2))
+"""
+    output = launch(2, "-c", code, env={"KVSTORE_HVD_LOG": "1"}, cwd=tmp_path).check()
+    assert output.count("1 of 1 buckets in shared memory") == 2
+
+
+@pytest.mark.once
+def test_the_switch_keeps_the_plugin_out():
+    code = """
+import os, sys, pytest, mxnet
+from _kvstore_hvd_autoload import load_plugin
+assert "kvstore_hvd" not in sys.modules
+os.environ["KVSTORE_HVD_AUTOLOAD"] = "never"
+with pytest.raises(ImportError, match="must be true or false, not 'never'"):
+    load_plugin()
+"""
+    launch(1, "-c", code, controller=None, env={"KVSTORE_HVD_AUTOLOAD": " Off"}).check()
 
 
 def test_after_the_users_own_init():

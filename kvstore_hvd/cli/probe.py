@@ -102,9 +102,10 @@ def version(distribution: str) -> str | None:
 
 
 def environment() -> dict[str, str]:
-    """This process's variables, as they would be with its environment activated."""
+    """This process's variables, as they would be with its environment activated. A child's MXNet
+    comes without the plugin, so that a fault of one is not taken for a fault of the other."""
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
-    return {**os.environ, "PATH": path}
+    return {**os.environ, "PATH": path, "KVSTORE_HVD_AUTOLOAD": "0"}
 
 
 def program(name: str) -> str | None:

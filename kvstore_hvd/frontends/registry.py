@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import sys
 
 import mxnet as mx
 
 from kvstore_hvd import messages
-from kvstore_hvd.comm import launcher
+from kvstore_hvd.comm import job, launcher
 from kvstore_hvd.options import switch_variable
 from kvstore_hvd.store import Horovod, derive
 
@@ -54,7 +55,8 @@ def warn_if_alone(trainer: object, kind: str, kvstore: object) -> None:
     """For a Trainer or a Module that was given something other than our store."""
     name = kvstore if isinstance(kvstore, str) else getattr(kvstore, "type", "")
     is_distributed = "dist" in name or getattr(kvstore, "num_workers", 1) > 1
-    if job_size() > 1 and not is_distributed:
+    uses_horovod_itself = "horovod.mxnet" in sys.modules and not job.running
+    if job_size() > 1 and not (is_distributed or uses_horovod_itself):
         subclass = "" if type(trainer).__name__ == kind else f" ({type(trainer).__name__})"
         messages.warn(
             f"This {kind}{subclass} has kvstore={name or None!r} in a job of {job_size()} ranks, "
