@@ -72,5 +72,5 @@ class Host:
                 made = arena.allocate_joint(spans[-1][1])
         address: Any = self._group.gather_objects(made and made[1])[self.members[0]]
         with failing_together(self._group):
-            places = [address._replace(offset=start) for start, _ in spans]
+            places = [address._replace(offset=address.offset + start) for start, _ in spans]
             return list(map(arena.attach, places, forms))

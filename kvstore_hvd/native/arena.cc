@@ -3,6 +3,10 @@
 // The memory is a few anonymous files (memfd), the segments. They have no name in any folder, so
 // the size of /dev/shm does not limit them, only processes of the same user can open them, and they
 // are gone with their last process. Addresses are never used twice, so a new array holds zeros.
+//
+// An array's pages are given back when the process that placed it frees it. A joint block is
+// different: it holds arrays of which every process has its own view, for as long as it likes. So
+// the block begins with a count of those views, and whoever frees the last gives the pages back.
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -12,6 +16,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <cstdint>
 #include <map>
@@ -28,6 +33,7 @@ constexpr int64_t kAlignment = 256, kLeastSegment = 64 << 20;
 // Mirrored in arena.py. Says where another process finds an array.
 struct Address {
   int64_t process, file, inode, offset;
+  int64_t joint;  // the offset of the joint block that it lies in, or -1
 };
 
 // Mirrored in arena.py.
@@ -41,6 +47,12 @@ struct Chunk {
   char* values;
   int64_t bytes;
   int device_type, device;
+};
+
+// The start of a joint block, which has whole pages to itself.
+struct Joint {
+  std::atomic<int64_t> views;
+  int64_t bytes;
 };
 
 struct Segment {
@@ -124,6 +136,16 @@ void free_pages(Segment& segment, int64_t start) {
   }
 }
 
+void leave_joint(Segment& segment, Joint& joint, int64_t offset, int64_t bytes) {
+  const std::lock_guard<std::mutex> guard(arena.lock);
+  segment.arrays.erase(offset);
+  arena.placed_bytes -= bytes;
+  if (!arena.forked && --joint.views == 0) {
+    const int64_t start = reinterpret_cast<char*>(&joint) - segment.base;
+    fallocate(segment.file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, start, joint.bytes);
+  }
+}
+
 // A DLManagedTensor, followed by what keeps its memory.
 struct Tensor {
   void* values;
@@ -136,19 +158,24 @@ struct Tensor {
   void (*release)(Tensor*);
   std::shared_ptr<Segment> segment;
   bool placed;
+  Joint* joint;
+  int64_t bytes;
 };
 
-int wrap(std::shared_ptr<Segment> segment, int64_t offset, bool placed, const Form& form,
-         Handle* array) {
+int wrap(std::shared_ptr<Segment> segment, int64_t offset, bool placed, Joint* joint,
+         const Form& form, Handle* array) {
   const auto release = [](Tensor* tensor) {
     Segment& segment = *tensor->segment;
-    if (tensor->placed) free_pages(segment, static_cast<char*>(tensor->values) - segment.base);
+    const int64_t offset = static_cast<char*>(tensor->values) - segment.base;
+    if (tensor->placed) free_pages(segment, offset);
+    if (tensor->joint) leave_joint(segment, *tensor->joint, offset, tensor->bytes);
     delete tensor;
   };
+  if (joint) ++joint->views;
   char* values = segment->base + offset;
   auto* tensor = new Tensor{values, 1, 0, int(form.ndim), uint8_t(form.type_code),
                             uint8_t(form.bits), 1, form.shape, nullptr, 0, nullptr, release,
-                            std::move(segment), placed};
+                            std::move(segment), placed, joint, form.bytes};
   if (engine.from_dlpack(tensor, false, array)) return EINVAL;
   // MXNet puts every array from DLPack on cpu(0), and scripts often give each rank another cpu(i).
   Chunk& chunk = *static_cast<Chunk*>(chunk_of(*array));
@@ -159,30 +186,31 @@ int wrap(std::shared_ptr<Segment> segment, int64_t offset, bool placed, const Fo
 
 }  // namespace
 
-// Makes an array of zeros. A `joint` one has a segment of its own, which lasts until no process
-// has an array in it. Returns 0 or an errno.
+// Makes an array of zeros, or a `joint` block. Returns 0 or an errno.
 extern "C" int kvstore_hvd_allocate(const void* description, int joint, Handle* array) {
   const Form& form = *static_cast<const Form*>(description);
   std::unique_lock<std::mutex> guard(arena.lock);
   if (arena.forked) return ECHILD;
-  auto segment = joint ? nullptr : arena.newest.lock();
-  if (!segment || segment->used + form.bytes > segment->size) {
+  const int64_t page = getpagesize(), unit = joint ? page : kAlignment;
+  const int64_t bytes = round_up(form.bytes, unit);
+  auto segment = arena.newest.lock();
+  if (!segment || round_up(segment->used, unit) + bytes > segment->size) {
     // Each is as large as all that came before, so that there are few.
-    const int64_t spare = joint ? 0 : std::max(kLeastSegment, arena.placed_bytes);
-    segment = new_segment(round_up(std::max(form.bytes, spare), getpagesize()));
+    segment = new_segment(round_up(std::max({bytes, kLeastSegment, arena.placed_bytes}), page));
     if (!segment) return errno;
-    if (!joint) arena.newest = segment;
+    arena.newest = segment;
   }
   // Claims the pages now. A write to one that cannot be had would be a SIGBUS.
-  const int64_t offset = segment->used;
+  const int64_t offset = round_up(segment->used, unit);
   while (fallocate(segment->file, 0, offset, form.bytes)) {
     if (errno != EINTR) return errno;
   }
-  segment->used = round_up(offset + form.bytes, kAlignment);
+  segment->used = offset + bytes;
   segment->arrays[offset] = offset + form.bytes;
-  arena.placed_bytes += joint ? 0 : form.bytes;
+  arena.placed_bytes += form.bytes;
   guard.unlock();
-  return wrap(segment, offset, !joint, form, array);
+  Joint* block = joint ? new (segment->base + offset) Joint{{0}, bytes} : nullptr;
+  return wrap(segment, offset, !joint, block, form, array);
 }
 
 // Whether this process has allocated the array.
@@ -193,7 +221,7 @@ extern "C" int kvstore_hvd_locate(Handle array, int64_t bytes, void* found) {
     const auto segment = entry.second.lock();
     if (segment && chunk.bytes == bytes && segment->arrays.count(chunk.values - segment->base)) {
       const int64_t offset = chunk.values - segment->base;
-      *static_cast<Address*>(found) = {getpid(), segment->file, segment->inode, offset};
+      *static_cast<Address*>(found) = {getpid(), segment->file, segment->inode, offset, -1};
       return 1;
     }
   }
@@ -220,7 +248,12 @@ extern "C" int kvstore_hvd_attach(const void* description, const void* where, Ha
     if (!segment) return errno;
     arena.segments[address.inode] = segment;
   }
-  guard.unlock();
   if (address.offset + form.bytes > segment->size) return ESRCH;
-  return wrap(segment, address.offset, false, form, array);
+  Joint* joint = nullptr;
+  if (address.joint >= 0) {
+    joint = reinterpret_cast<Joint*>(segment->base + address.joint);
+    arena.placed_bytes += form.bytes;
+  }
+  guard.unlock();
+  return wrap(segment, address.offset, false, joint, form, array);
 }

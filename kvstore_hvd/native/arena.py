@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import os
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from mxnet.ndarray import NDArray
@@ -23,6 +23,7 @@ class Address(NamedTuple):
     file: int
     inode: int
     offset: int
+    joint: int  # the offset of the joint block that it lies in, or -1
 
 
 class Form(NamedTuple):
@@ -49,20 +50,22 @@ def allocate(form: Form) -> NDArray:
 def allocate_joint(size: int) -> tuple[NDArray, Address]:
     """So many bytes of zeros, which last while any process has an array attached to them. The
     address is valid while this process has one, such as the one returned. Raises OSError."""
+    size += ALIGNMENT  # the block begins with the count of its arrays
     pages = Form((-(-size // 4096), 512), np.dtype("float64"))  # MXNet counts elements in 32 bits
     block = _make("kvstore_hvd_allocate", pages, 1)
-    return block, locate(block)  # type: ignore[return-value]
+    start = cast(Address, locate(block))
+    return block, start._replace(offset=start.offset + ALIGNMENT, joint=start.offset)
 
 
 def locate(array: NDArray) -> Address | None:
     """None for an array that was born elsewhere."""
-    found, size = (ctypes.c_int64 * 4)(), ctypes.c_int64(Form.of(array).bytes)
+    found, size = (ctypes.c_int64 * 5)(), ctypes.c_int64(Form.of(array).bytes)
     return Address(*found) if library().kvstore_hvd_locate(array.handle, size, found) else None
 
 
 def attach(address: Address, form: Form) -> NDArray:
     """Raises OSError."""
-    return _make("kvstore_hvd_attach", form, (ctypes.c_int64 * 4)(*address))
+    return _make("kvstore_hvd_attach", form, (ctypes.c_int64 * 5)(*address))
 
 
 def _make(function: str, form: Form, argument: object) -> NDArray:

@@ -28,6 +28,7 @@ from mxnet import gluon
 from mxnet.gluon import nn
 
 import kvstore_hvd
+from kvstore_hvd.native import arena
 
 pytestmark = pytest.mark.ranks(2, 3, 8)
 few = pytest.mark.ranks(2, 3)
@@ -270,6 +271,9 @@ def test_a_forked_child_changes_nothing_and_sees_the_states_as_they_were(kv, fol
 def test_no_room_for_the_optimizers_state(kv, caplog):
     def scenario(side):
         net = side.start(sequence(nn.Dense(600, "tanh", in_units=300), nn.Dense(1, in_units=600)))
+        # It is larger than any segment so far and fills its own, so the state needs a new one.
+        largest = max((facts.st_size for facts in segments().values()), default=0)
+        side.filler = arena.allocate(arena.Form((max(largest, 1 << 26) // 4,), np.dtype("f4")))
         trainer = side.trainer(net, "adam", {"epsilon": 1e-2})
         with no_room(side.ranks == [0]):
             return side.train(net, trainer, 2)
@@ -292,6 +296,22 @@ def test_no_room_for_a_gradient(kv, log):
     trainer.step(1)
     assert_array_equal(parameter.data()[-2:].asnumpy(), [-sum(range(kv.num_workers + 1))] * 2)
     assert "'huge' was born outside shared memory on rank 1" in log()
+
+
+@few
+@pytest.mark.parametrize("trainer_each", [False, True])
+def test_late_parameters_open_no_files(kv, trainer_each):
+    def scenario(side):
+        heads = side.start(sequence(*(nn.Dense(1, in_units=5) for _ in range(12))))
+        trainers = [side.trainer(part) for part in (heads if trainer_each else [heads])]
+        before = len(segments())
+        for number, head in enumerate([*heads, *heads]):
+            side.train(head, trainers[number % len(trainers)], [number], ignore_stale_grad=True)
+        assert side.alone or all(map(shared_keys, trainers))
+        assert len(segments()) <= before + kv.num_workers
+        return weights(heads)
+
+    compare(kv, scenario)
 
 
 @few
