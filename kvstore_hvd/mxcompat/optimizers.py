@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
 from kvstore_hvd.mxcompat.version import MXNET_2
@@ -99,6 +101,22 @@ def count_as_updater(optimizer: Any, dtypes: Mapping[int, object]) -> dict[int, 
             for key, lr, wd in zip(batch, lrs, wds):
                 found[key] = Rates(lr, wd, counts(optimizer)[key], momentum)
     return found
+
+
+def corrects_momentum_for_new_rate(optimizer: Any) -> bool:
+    """Whether it is 1.9's LARS, and has a schedule or has just been given another rate."""
+    if not (getattr(optimizer, "momentum_correction", False) and optimizer.momentum > 0):
+        return False
+    return optimizer.lr_scheduler is not None or optimizer.cur_lr not in (None, optimizer.lr)
+
+
+def skips_update(optimizer: Optimizer) -> bool:
+    """AdamW only counts an update whose scale is zero or not finite."""
+    if type(optimizer).__name__ != "AdamW":
+        return False
+    scale: Any = optimizer.rescale_grad
+    number = scale.asnumpy().item() if isinstance(scale, NDArray) else scale
+    return number == 0 or not math.isfinite(number)
 
 
 def lars_epsilon(optimizer: Optimizer) -> float:

@@ -33,6 +33,8 @@ class AdamW(Optimizer):
 
     def update(self, index: Any, weight: NDArray, grad: NDArray, state: Any) -> None:
         counting.count(self, [index])
+        if self.rescale_grad == 0 or not math.isfinite(self.rescale_grad):
+            return
         (lr,), (wd,) = counting.rates(self, [index])
         if self.correct_bias:
             updates = counting.counts(self)[index]

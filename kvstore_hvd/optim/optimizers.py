@@ -13,6 +13,7 @@ import numpy as np
 from mxnet.optimizer import Optimizer
 
 from kvstore_hvd.mxcompat import optimizers as counting
+from kvstore_hvd.optim import replaced
 from kvstore_hvd.params.param import Param
 
 _ELEMENTWISE = {
@@ -81,9 +82,10 @@ def _built_in_attributes(kind: type) -> frozenset[str]:
 
 
 def built_in_name(optimizer: Optimizer) -> str:
-    """Empty for a subclass, which can do anything."""
+    """Empty for a subclass, or with a method of the script's, either of which can do anything."""
     kind = type(optimizer)
-    return kind.__name__ if kind.__module__.startswith("mxnet.optimizer") else ""
+    is_stock = kind.__module__.startswith("mxnet.optimizer")
+    return kind.__name__ if is_stock and not replaced.of_optimizer(optimizer) else ""
 
 
 def needs_whole_tensors(optimizer: Optimizer) -> bool:

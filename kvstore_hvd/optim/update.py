@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from mxnet.optimizer import Updater
 
 from kvstore_hvd import messages
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.native import clock
-from kvstore_hvd.optim import optimizers
+from kvstore_hvd.optim import optimizers, replaced
 from kvstore_hvd.optim.hidden_states import is_known
 from kvstore_hvd.optim.optimizers import Division
 from kvstore_hvd.optim.partitions.flat_shard import FlatShard
@@ -19,6 +20,7 @@ from kvstore_hvd.optim.partitions.host_shard import HostShard
 from kvstore_hvd.optim.partitions.replicated import Replicated
 from kvstore_hvd.optim.partitions.tensor_shard import TensorShard
 from kvstore_hvd.optim.rules.fused import FusedRule
+from kvstore_hvd.optim.split_models import SplitCheck
 from kvstore_hvd.optim.state import OptimizerState, Shard, State, cut
 from kvstore_hvd.options import Options
 from kvstore_hvd.params.param import Param
@@ -46,11 +48,18 @@ class Update:
         self._updater, self._was_exposed = updater, False
         self._buckets: list[Bucket] = []
         self._is_fused = False
+        self._split_check = SplitCheck()
+        # The methods that the script had replaced when the ranks last compared them, and when
+        # the partition was chosen.
+        self._replaced_by_all: list[str] = []
+        self._replaced_at_choice: list[str] = []
         self.restart(updater)
 
     @property
     def has_news(self) -> bool:
         """Whether this rank needs all to call `agree`."""
+        if replaced.of_updater(self._updater) != self._replaced_by_all:
+            return True
         changed = self._was_exposed or self.state.is_exposed or self.state.hiding.has_changed
         return changed and self._shared_memory is not None
 
@@ -63,9 +72,14 @@ class Update:
 
     def restart(self, updater: Updater, keep_buckets: bool = True) -> None:
         """Forgets all state but the updater's, which is whole, and divides that."""
-        buckets, self._buckets = self._buckets, []
         if updater is not self._updater:
+            replaced.of_updater(updater)  # refuses what is no Updater
+            if isinstance(self.partition, (FlatShard, TensorShard)):
+                # The new one may use the old one, or its dict of states.
+                handshake.meet(self._group, "a step with a new updater")
+                self._make_states_whole()
             self._was_exposed |= is_known(updater)  # the script has taken another Trainer's
+        buckets, self._buckets = self._buckets, []
         self._updater = updater
         hidden = self._shared_memory is not None and not self._was_exposed
         self.state = OptimizerState(updater, hidden)
@@ -74,13 +88,17 @@ class Update:
 
     def release_buckets(self) -> None:
         """Makes the state whole, so that the parameters can be laid out anew."""
+        self._make_states_whole()
+        self.restart(self._updater, keep_buckets=False)
+
+    def _make_states_whole(self) -> None:
         self._was_exposed |= self.state.is_exposed
         self.state.unshare()
         updater, whole, states = self.state.updater, self.whole_states(), self.state.whole
         states.clear()  # the script may hold this dict
         states.update(whole)
-        updater.states, updater.states_synced = states, dict.fromkeys(whole, False)
-        self.restart(updater, keep_buckets=False)
+        updater.states = states
+        updater.states_synced.update(dict.fromkeys(whole, False))
 
     def expose(self) -> None:
         """For a step in which the script's own code runs between the sum and the update."""
@@ -88,6 +106,7 @@ class Update:
 
     def agree(self) -> None:
         """A collective call. States stay shared only while they are so on all ranks."""
+        self._follow_replaced_methods()
         if self._shared_memory is None:
             return
         own = None if self._was_exposed or self.state.is_exposed else sorted(self.state.shared)
@@ -122,8 +141,27 @@ class Update:
 
     def apply(self, params: Sequence[Param]) -> None:
         self.state.hiding.thread = threading.get_ident()
-        if not params:
-            return
+        self._split_check.before(self._updater, params)
+        if params:
+            self._apply(params)
+        self._split_check.after(self._updater.optimizer)
+
+    def _follow_replaced_methods(self) -> None:
+        own = replaced.of_updater(self._updater)
+        everyones = self._group.gather_objects(own)
+        for rank, names in zip(self._group.ranks, everyones):
+            if names != everyones[0]:
+                raise ValueError(
+                    f"The script has replaced other methods of the optimizer on rank {rank} "
+                    f"({names}) than on rank {self._group.ranks[0]} ({everyones[0]}). Replace "
+                    "them on all ranks, before the same step."
+                )
+        self._replaced_by_all = own
+        if self._buckets and own != self._replaced_at_choice:
+            self._make_states_whole()
+            self.restart(self._updater)
+
+    def _apply(self, params: Sequence[Param]) -> None:
         if self._is_fused:  # a pass counts its own time
             return self.partition.apply(params)
         grads = params[0].grads()  # the first layer's are the last to be summed
@@ -134,13 +172,20 @@ class Update:
     def _choose(self, buckets: Sequence[Bucket]) -> Replicated:
         optimizer = self.state.updater.optimizer
         slots = [slot for bucket in buckets for slot in bucket.slots]
-        rule = FusedRule.of(optimizer)
+        self._replaced_at_choice = replaced.of_updater(self._updater)
+        rule = FusedRule.of(self._updater)
         rule = rule if rule and rule.suits(slot.param for slot in slots) else None
         fused = [rule and rule.takes(slot.param.weight()) for slot in slots]
         self._is_fused = all(fused)
         if self._shared_memory and (all(fused) if self._sharded else any(fused)):
             return HostShard(self.state, self._shared_memory, self._group.one_host)
         if not self._sharded:
+            return Replicated(self.state)
+        if self._replaced_at_choice:  # such code cannot be tried out on a copy, as a subclass's can
+            messages.warn(
+                f"The script has replaced {self._replaced_at_choice[0]} of the optimizer, so that "
+                "cannot be sharded. Every rank runs all of it."
+            )
             return Replicated(self.state)
         smallest = min(slots, key=lambda slot: math.prod(slot.shape)).param
         division = optimizers.division(optimizer, smallest)

@@ -136,7 +136,7 @@ def test_a_subclass_runs_mxnets_update(kv, kernel_calls):
 
 
 def test_a_state_that_the_kernel_would_overrun_does_not_fit():
-    adam, right = FusedRule.of(mx.optimizer.Adam()), mx.nd.zeros((2, 3))
+    adam, right = FusedRule.of(mx.optimizer.get_updater(mx.optimizer.Adam())), mx.nd.zeros((2, 3))
     assert adam.operands((right, right), right)
     for wrong in (right[:1], right.astype(np.float16), right.tostype("row_sparse"), None):
         assert adam.operands((right, wrong), right) is None

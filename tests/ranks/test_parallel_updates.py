@@ -5,7 +5,7 @@ import warnings
 import mxnet as mx
 import numpy as np
 import pytest
-from kit import MXNET_2, amp, array, assert_near, parameters, scale_losses, sequence
+from kit import MXNET_2, amp, array, assert_near, only_mxnet_1, parameters, scale_losses, sequence
 from models import assert_parts_close, dense
 from mxnet import gluon
 
@@ -112,6 +112,97 @@ def test_other_uses_of_norms_are_refused(kv):
             gluon.Trainer(
                 start(network(mesh.tensor)).collect_params(), optimizer, kvstore=mesh.data
             )
+
+
+class Own(mx.optimizer.Optimizer):
+    """Plain SGD, unless it takes a tensor's norm, or counts its calls."""
+
+    def __init__(self, normalises=False, decays=False):
+        super().__init__(learning_rate=0.01)
+        self.normalises, self.decays, self.calls = normalises, decays, 0
+
+    def update_multi_precision(self, index, weight, grad, state):
+        self.calls += self.decays
+        for one, step in zip(weight, grad) if MXNET_2 else [(weight, grad)]:
+            one -= (step / step.norm() if self.normalises else step) * 0.01 / (1 + self.calls)
+
+
+def split_model(kv, how):
+    mesh = Mesh(**{how: kv.num_workers})
+    loss = gluon.loss.L2Loss()
+    return start(Pipeline(network(mesh.tensor), loss, kvstore=mesh.pipeline)), mesh.data
+
+
+def step(model, trainer):
+    model.forward_backward(batch(0, [0]), batch(0, [0]))
+    trainer.step(4)
+
+
+def with_replaced_update():
+    optimizer = mx.optimizer.Adam()
+    optimizer.update = lambda *arguments: None
+    return optimizer
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    ("how", "make", "error"),
+    [
+        ("pipeline", mx.optimizer.Nadam, "Nadam advances"),
+        ("pipeline", lambda: Own(decays=True), "one tensor depends on the others"),
+        ("pipeline", with_replaced_update, "has replaced update"),
+        ("tensor", lambda: Own(normalises=True), "one element depends on the others"),
+        ("tensor", with_replaced_update, "has replaced update"),
+    ],
+)
+def test_an_optimizer_that_needs_the_rest_of_the_model_is_refused(kv, how, make, error):
+    model, store = split_model(kv, how)
+    trainer = gluon.Trainer(model.collect_params(), make(), kvstore=store)
+    with pytest.raises(ValueError, match=error):
+        step(model, trainer)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    ("how", "make"),
+    [
+        ("pipeline", lambda: Own(normalises=True)),
+        ("tensor", lambda: Own(decays=True)),
+        ("tensor", lambda: mx.optimizer.Nadam(epsilon=0.1)),
+    ],
+)
+def test_an_optimizer_that_needs_only_what_the_rank_has(kv, how, make):
+    (model, store), plain = split_model(kv, how), start(network())
+    trainer = gluon.Trainer(list(model.collect_params().values()), make(), kvstore=store)
+    plain_trainer = gluon.Trainer(list(parameters(plain).values()), make(), kvstore=None)
+    for _ in range(2):
+        step(model, trainer)
+        backward(plain, batch(0, [0]), gluon.loss.L2Loss())
+        plain_trainer.step(4)
+    assert_parts_close(model, plain, "data")
+
+
+@only_mxnet_1
+@pytest.mark.ranks(3)
+def test_lars_in_a_pipeline_is_refused_once_its_rate_changes(kv):
+    model, store = split_model(kv, "pipeline")
+    trainer = gluon.Trainer(model.collect_params(), "lars", {"momentum": 0.9}, store)
+    step(model, trainer)
+    step(model, trainer)
+    trainer.set_learning_rate(0.5)
+    with pytest.raises(ValueError, match="momentum_correction=False"):
+        step(model, trainer)
+
+
+@pytest.mark.ranks(3)
+def test_a_stage_whose_schedule_has_fallen_behind_is_refused(kv):
+    model, store = split_model(kv, "pipeline")
+    settings = {"lr_scheduler": mx.lr_scheduler.FactorScheduler(1, 0.5)}
+    trainer = gluon.Trainer(model.collect_params(), "sgd", settings, store)
+    step(model, trainer)
+    trainer.step(4, ignore_stale_grad=True)
+    with pytest.raises(ValueError, match="has sat out some steps"):
+        step(model, trainer)
 
 
 def grid(tensor, pipeline, on_store=True):

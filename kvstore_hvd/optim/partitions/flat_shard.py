@@ -21,6 +21,7 @@ from kvstore_hvd.comm.group import Group, OutputBuffer
 from kvstore_hvd.mxcompat.optimizers import select_device
 from kvstore_hvd.native.packing import Copies, Copy
 from kvstore_hvd.native.passes import Pass, Piece
+from kvstore_hvd.optim import replaced
 from kvstore_hvd.optim.partitions.replicated import Replicated
 from kvstore_hvd.optim.rules import stock
 from kvstore_hvd.optim.rules.fused import FusedRule
@@ -83,8 +84,6 @@ class _Slice:
 class FlatShard(Replicated):
     """For element-wise optimizers (ZeRO stage 1). One huge tensor does not unbalance the ranks."""
 
-    needs_whole_sum = False
-
     def __init__(self, state: OptimizerState, group: Group) -> None:
         super().__init__(state)
         self._group = group
@@ -92,6 +91,11 @@ class FlatShard(Replicated):
         self._slice_of: dict[int, _Slice] = {}
         self._unloads: dict[tuple[_Slice, bool], Copies] = {}
         self._params: Sequence[Param] = ()
+
+    @property
+    def needs_whole_sum(self) -> bool:
+        """Once the script has replaced a method, another partition takes this step over."""
+        return bool(replaced.of_updater(self.state.updater))
 
     def add(self, buckets: Sequence[Bucket]) -> None:
         # First layers first, as the next forward pass needs them.
@@ -122,7 +126,7 @@ class FlatShard(Replicated):
             self._params, self._unloads = params, {}
         select_device(optimizer, params[0].weight().context.device_id)
         rates = advance(optimizer, keys, self._slice_of, lambda k: self.update_keys(params, k))
-        rule, rows = FusedRule.of(optimizer), {key: row for row, key in enumerate(keys)}
+        rule, rows = FusedRule.of(self.state.updater), {key: row for row, key in enumerate(keys)}
         for one in self._slices:
             if any(key in rows for key in one.bucket.keys):
                 parts = [part for key, part in one.parts.items() if key in rows]

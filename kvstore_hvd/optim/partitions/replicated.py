@@ -30,7 +30,6 @@ class Replicated:
     """The plainest partition. The others derive from it: HostShard runs its `apply` on other
     tasks, and all leave to it what they do not divide, such as tables with sparse gradients."""
 
-    needs_whole_sum = True
     finishes_sum = False  # whether `apply` takes a sum whose last stage is still to be done
 
     def __init__(self, state: OptimizerState) -> None:
@@ -40,6 +39,10 @@ class Replicated:
         self._planned_for: list[object] = []
         self._tasks: list[Task] = []
         self._fused: set[int] = set()
+
+    @property
+    def needs_whole_sum(self) -> bool:
+        return True
 
     def add(self, buckets: Sequence[Bucket]) -> None:
         """Takes on new buckets, with any whole state that there is for their parameters."""
@@ -54,7 +57,7 @@ class Replicated:
         """Updates `params`, given in the order of their keys, on their first device. It is the
         same list for as long as their arrays are the same."""
         optimizer = self.state.updater.optimizer
-        rule = FusedRule.of(optimizer)
+        rule = FusedRule.of(self.state.updater)
         if not rule:
             self.by_optimizer(params)
             return
@@ -90,7 +93,10 @@ class Replicated:
         if params:
             pairs = [stand_ins.get(p.key) or (p.grads()[0], p.weight()) for p in params]
             with self.state.in_updater() as updater:
+                scale = updater.optimizer.rescale_grad
                 updater([param.key for param in params], *map(list, zip(*pairs)))
+                if isinstance(updater.optimizer.rescale_grad, NDArray):  # as 2.0's AdamW leaves it
+                    updater.optimizer.rescale_grad = scale
 
     def _situation(self, rule: FusedRule, params: object, keys: Sequence[int]) -> list[State]:
         return [params, rule.kernel.name, rule.master_place, *map(self.state.whole.get, keys)]

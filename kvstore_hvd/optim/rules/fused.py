@@ -8,12 +8,12 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 from mxnet.ndarray import NDArray
-from mxnet.optimizer import Optimizer
+from mxnet.optimizer import Updater
 
 from kvstore_hvd.mxcompat import optimizers as versions
 from kvstore_hvd.mxcompat.optimizers import setting
 from kvstore_hvd.native.passes import Kernel, accepts
-from kvstore_hvd.optim.optimizers import built_in_name
+from kvstore_hvd.optim import replaced
 from kvstore_hvd.optim.state import State, arrays_of
 from kvstore_hvd.params.param import Param
 
@@ -64,9 +64,14 @@ class FusedRule(NamedTuple):
     master_place: int | None  # among a float16 weight's states; None without multi_precision
 
     @classmethod
-    def of(cls, optimizer: Optimizer) -> FusedRule | None:
-        kind, clip = built_in_name(optimizer), optimizer.clip_gradient
-        usual = kind in _RULES and versions.has_usual_step(optimizer) and (clip is None or clip > 0)
+    def of(cls, updater: Updater) -> FusedRule | None:
+        optimizer = updater.optimizer
+        kind, clip = type(optimizer).__name__, optimizer.clip_gradient
+        if kind not in _RULES or not type(optimizer).__module__.startswith("mxnet.optimizer"):
+            return None
+        if replaced.of_updater(updater) or versions.skips_update(optimizer):
+            return None
+        usual = versions.has_usual_step(optimizer) and (clip is None or clip > 0)
         if not (usual and (chosen := _RULES[kind](optimizer))):
             return None
         name, states, *own = chosen
