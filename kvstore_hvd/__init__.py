@@ -41,6 +41,7 @@ else:
     from kvstore_hvd.training import estimator as _estimator
     from kvstore_hvd.training import loading as _loading
     from kvstore_hvd.training import metric_records as _metric_records
+    from kvstore_hvd.training import module_fit as _module_fit
     from kvstore_hvd.training import workers as _workers
     from kvstore_hvd.training.join import join
     from kvstore_hvd.training.metrics import reduce_metric
@@ -52,3 +53,4 @@ else:
     _workers.install()
     _metric_records.install()
     _estimator.install()
+    _module_fit.install()

@@ -11,6 +11,7 @@ from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
 from kvstore_hvd import mxcompat
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.data_parallel import weights
 from kvstore_hvd.data_parallel.replica import Replica, Setup
 from kvstore_hvd.errors import MXNetTypeError
@@ -153,6 +154,13 @@ class ModuleReplica(Replica):
         rescale = self.optimizer.rescale_grad
         self.reduce(updates=True)
         self.apply(ignore_stale=True)
+        self.optimizer.rescale_grad = rescale
+        for param in self.params:
+            param.lacks_rows = param.sparse_weight
+
+    def shadow(self, outcome: handshake.Outcome) -> None:
+        rescale = self.optimizer.rescale_grad
+        super().shadow(outcome)
         self.optimizer.rescale_grad = rescale
         for param in self.params:
             param.lacks_rows = param.sparse_weight

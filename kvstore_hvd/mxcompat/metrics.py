@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -27,6 +28,9 @@ class Metric(Protocol):
 State = dict[str, Any]  # a metric's attributes
 
 _COUNTS = "true_positives", "false_positives", "true_negatives", "false_negatives"
+# In MXNet 1.9 a metric has each total twice: since `reset_local`, and since `reset`.
+_PREFIXES = ("",) if MXNET_2 else ("", "global_")
+_CONFUSIONS = ("lcm",) if MXNET_2 else ("lcm", "gcm")
 _MOMENTS = "_label_nums", "_mean_l", "_mean_p", "_sse_l", "_sse_p", "_conv"
 # In MXNet 1.9, these report a mean over the batches.
 MEANS_OF_ERRORS = () if MXNET_2 else (metric.MAE, metric.MSE, metric.RMSE)
@@ -56,36 +60,44 @@ def totals(one: Metric) -> State:
         return dict(vars(_tallies(one)))
     if isinstance(one, metric.PearsonCorrelation):
         moments = Moments(*(getattr(one, name) for name in _MOMENTS))
-        return {"moments": moments, "num_inst": one.num_inst}
-    names = ("lcm" if isinstance(one, metric.PCC) else "sum_metric"), "num_inst"
-    return {name: getattr(one, name) for name in names}
+        return {"moments": moments, **_both(one, "num_inst")}
+    if isinstance(one, metric.PCC):
+        return {**{name: getattr(one, name) for name in _CONFUSIONS}, **_both(one, "num_inst")}
+    return {**_both(one, "sum_metric"), **_both(one, "num_inst")}
 
 
 def add_up(empty: Metric, parts: Sequence[State]) -> None:
     """Gives a metric that has been reset the state of all the parts' samples."""
     if isinstance(empty, (metric.F1, metric.MCC)):
         if parts := [part for part in parts if part[_COUNTS[0]] is not None]:
-            counts = {name: _sum(part[name] for part in parts) for name in _COUNTS}
+            names = [prefix + name for prefix in _PREFIXES for name in _COUNTS]
+            counts = {name: _sum(part[name] for part in parts) for name in names}
             vars(_tallies(empty)).update(parts[0], **counts)
             empty.update([], [])  # computes the score from the counts
         return
-    empty.num_inst = _sum(part["num_inst"] for part in parts)
+    for name in parts[0].keys() - {"moments", *_CONFUSIONS}:
+        setattr(empty, name, _sum(part[name] for part in parts))
     if isinstance(empty, metric.PearsonCorrelation):
         moments = functools.reduce(_join, (part["moments"] for part in parts))
         vars(empty).update(zip(_MOMENTS, moments), _pred_nums=moments.samples)
     elif isinstance(empty, metric.PCC):
         if (lacking := max(len(part["lcm"]) for part in parts) - empty.k) > 0:
             empty._grow(lacking)
-        for confusion in (part["lcm"] for part in parts):
-            empty.lcm[: len(confusion), : len(confusion)] += confusion
-    else:
-        empty.sum_metric = _sum(part["sum_metric"] for part in parts)
+        for name, part in itertools.product(_CONFUSIONS, parts):
+            classes = len(part[name])
+            getattr(empty, name)[:classes, :classes] += part[name]
 
 
 def mean_error(kind: Metric, means: Sequence[float], sizes: Sequence[int]) -> float:
     """The error of a batch, from those of its parts."""
     power = 2 if isinstance(kind, metric.RMSE) else 1
     return float(np.average(np.power(means, power), weights=sizes) ** (1 / power))
+
+
+def _both(one: Metric, name: str) -> State:
+    """A subclass's `reset` may have left out the second."""
+    names = [prefix + name for prefix in _PREFIXES]
+    return {name: getattr(one, name) for name in names if hasattr(one, name)}
 
 
 def _tallies(one: Metric) -> object:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from operator import attrgetter
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Callable, cast
 
 if TYPE_CHECKING:
     from mxnet.module import ExecutorGroup, Module
@@ -38,6 +38,14 @@ def mark_weights_changed(module: Module) -> None:
 def current(module: Module) -> Module:
     """Of a BucketingModule, the bucket in use."""
     return getattr(module, "_curr_module", module)
+
+
+def parts(module: object) -> list[Module]:
+    """The plain Modules that have a BucketingModule's or a SequentialModule's optimizers."""
+    if hasattr(module, "_modules"):
+        return [part for inner in module._modules for part in parts(inner)]
+    plain = current(cast("Module", module))
+    return [plain] if hasattr(plain, "_exec_group") else []
 
 
 def plain_updater(module: Module) -> Updater | None:

@@ -1,192 +1,226 @@
-"""Merges a metric whose `update` is the script's own.
+"""Merges a metric whose `update` is the script's own: by its `merge`, or by adding its sums.
 
-If all ranks have kept their batches, those are put through a copy of the metric. Otherwise the
-ranks' states are added, once the first batches have shown that this gives the right figure.
+Either way the result is that of one process which has had all ranks' batches, rank after rank.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
-import itertools
 import numbers
 import pickle
-import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import mxcompat
-from kvstore_hvd.mxcompat.metrics import Metric, State
-from kvstore_hvd.training.metric_records import MOST_BYTES, NUMBERS, paused, record_of, state_of
+from kvstore_hvd.mxcompat import pickling
+from kvstore_hvd.mxcompat.metrics import Metric, State, metric
+from kvstore_hvd.training.metric_code import uses
+from kvstore_hvd.training.metric_records import RECORD, record_of
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-_LOCKS = type(threading.Lock()), type(threading.RLock())
+_NUMBERS = numbers.Number, np.ndarray, NDArray
 
 
 class Share(NamedTuple):
     """One rank's part of a custom metric."""
 
-    start: State
-    state: State
-    batches: list[bytes]
-    complete: bool
+    state: dict[str, bytes]
+    updates: int
 
 
-class UnmergeableError(ValueError):
-    """All ranks raise it together."""
-
-    def __init__(self, one: Metric, reason: str) -> None:
-        super().__init__(
-            f"The metric '{one.name}' cannot be merged over the ranks. {reason} Let it keep sums, "
-            "clear them in reset(), and compute its figure from them in get()."
-        )
-
-
-class _NotASum(Exception):
-    """A state that is neither numbers to add nor lists to join."""
-
-
-def share(one: Metric) -> Share:
-    record = record_of(one)
-    # A script may also change a metric by other means than `update`.
-    complete = record.complete and _agree(_replay(one, _calls(record.batches)), one)
-    return Share(state_of(empty_copy(one)), state_of(one), record.batches, complete)
-
-
-def merge(one: Metric, shares: Sequence[Share]) -> Metric:
-    if not all(_same(share.start, shares[0].start) for share in shares):
-        raise UnmergeableError(one, "Its state differs between them even after its reset().")
-    if all(share.complete for share in shares):
-        rounds = itertools.zip_longest(*(_calls(share.batches) for share in shares))
-        steps = (_as_one(list(filter(None, calls))) for calls in rounds)
-        return _replay(one, [call for step in steps for call in step])
-    with contextlib.suppress(_NotASum, ValueError, mx.MXNetError):
-        if _adds_up(one, shares):
-            return _added(one, [share.state for share in shares])
-    raise UnmergeableError(
-        one,
-        "Its state is not known to be a sum, and it cannot be computed again, which needs at most "
-        f"{MOST_BYTES >> 20} MiB of batches on each rank, all given to update().",
+def refusal(one: Metric, reason: str) -> ValueError:
+    return ValueError(
+        f"The metric '{one.name}' cannot be merged over the ranks. {reason} Give it a method "
+        "merge(self, other) that takes in another's state. Or let update() only add to its "
+        "attributes, as in self.total += x, and compute the figure from them in get()."
     )
 
 
-def figures(one: Metric) -> list[float] | None:
-    """A metric that has seen nothing may have none."""
-    with contextlib.suppress(ArithmeticError, TypeError, ValueError, IndexError):
-        return _figures(one.get()[1])
-    return None
+def has_merge(one: Metric) -> bool:
+    return callable(getattr(one, "merge", None))
+
+
+def is_custom(one: Metric) -> bool:
+    """A subclass that only prepares the arguments for one of MXNet's metrics is not."""
+    classes: tuple[Any, ...] = type(one).__mro__
+    if has_merge(one) or isinstance(one, metric.CustomMetric):
+        return True
+    if classes[0].update.__module__ == metric.__name__:
+        return False
+    stock = next(kind for kind in classes if kind.__module__ == metric.__name__)
+    if stock is metric.EvalMetric or classes[0].get is not stock.get:
+        return True
+    own = uses(classes[: classes.index(stock)], "update")
+    return bool(own.added or own.assigned or not own.has_source)
+
+
+def check(one: Metric) -> list[str]:
+    """Returns the attributes that are sums, and raises if there is any other state."""
+    update, get = (uses(type(one).__mro__, method) for method in ("update", "get"))
+    if not update.has_source:
+        raise refusal(one, "Python has no source of its update(), which would show what it keeps.")
+    counters = {n for n in update.updated if isinstance(vars(one).get(n), collections.Counter)}
+    sums = (update.added | counters) & vars(one).keys()
+    others = update.assigned & (sums | update.read | get.read)
+    others |= sums & (update.read | (update.updated - counters))
+    # State may also be reached through another name. Then reset() gives it away.
+    duplicate = _copy(one)
+    before = _pickled(duplicate, vars(one).keys() - sums - get.assigned - parts_of(one).keys())
+    duplicate.reset()
+    after = _pickled(duplicate, before)
+    others |= {name for name in before if before[name] != after.get(name)}
+    if others:
+        raise refusal(one, f"Its attribute '{min(others)}' is not plainly a sum.")
+    return sorted(sums)
+
+
+def parts_of(one: Metric) -> dict[str, Any]:
+    """The attributes that are metrics themselves, or lists or dicts of metrics."""
+    parts = {}
+    for name, value in sorted(vars(one).items()):
+        items = list(value.values()) if isinstance(value, dict) else value
+        items = items if isinstance(items, (list, tuple)) else [items]
+        if items and all(isinstance(item, metric.EvalMetric) for item in items):
+            parts[name] = value
+    return parts
+
+
+def share(one: Metric) -> Share:
+    names = list(vars(one)) if has_merge(one) else check(one)
+    state = _pickled(one, names)
+    if not has_merge(one) and (lacking := set(names) - state.keys()):
+        raise refusal(one, f"Its attribute '{min(lacking)}' cannot be pickled.")
+    return Share(state, record_of(one).updates)
+
+
+def merge(one: Metric, shares: Sequence[Share]) -> Metric:
+    states = [
+        {k: _with_factories(pickle.loads(data), vars(one).get(k)) for k, data in s.state.items()}
+        for s in shares
+    ]
+    if has_merge(one):
+        return _by_its_method(one, states)
+    whole = empty_copy(one)
+    for name in dict.fromkeys(name for state in states for name in state):
+        start, parts = vars(whole).get(name), [state.get(name) for state in states]
+        if isinstance(start, list) and name in uses(type(one).__mro__, "update").appended:
+            _refuse_figures_of_batches(one, name, parts, shares)
+        try:
+            vars(whole)[name] = _sum(start, parts)
+        except (TypeError, ValueError) as error:
+            raise refusal(one, f"Its attribute '{name}' cannot be added ({error}).") from None
+    return whole
+
+
+def figures(one: Metric) -> str:
+    """What `get` gives, as text. A metric that has seen nothing may have no figure."""
+    with contextlib.suppress(ArithmeticError, TypeError, ValueError, LookupError):
+        return repr(_flattened(one.get()[1]))
+    return ""
 
 
 def empty_copy(one: Metric) -> Metric:
-    """As it was before its first batch, even if it has no `reset` for all its state."""
-    record = record_of(one)
-    locks = {id(value): value for value in vars(one).values() if isinstance(value, _LOCKS)}
-    duplicate = copy.deepcopy(one, {id(record): None, **locks})
+    """As it was before its first batch, even if it has no `reset` for all its sums."""
+    duplicate = _copy(one)
+    vars(duplicate).update(copy.deepcopy(record_of(one).start or {}))
     duplicate.reset()
-    vars(duplicate).update(copy.deepcopy(record.start or {}))
     return duplicate
 
 
-def _adds_up(one: Metric, shares: Sequence[Share]) -> bool:
-    """Tries it on the batches that were kept. A count that these leave at zero proves nothing."""
-    kept = [_calls(share.batches) for share in shares]
-    parts = [part for calls in kept for part in (calls[:1], calls[1:]) if part]
-    tried, start = [state_of(_replay(one, part)) for part in parts], shares[0].start
-
-    def is_summed(name: str, states: Iterable[State]) -> bool:
-        return sum(not _same(state.get(name), start.get(name)) for state in states) > 1
-
-    summed = [name for name in shares[0].state if is_summed(name, (s.state for s in shares))]
-    whole = _replay(one, [call for part in parts for call in part])
-    return all(is_summed(name, tried) for name in summed) and _agree(_added(one, tried), whole)
-
-
-def _replay(one: Metric, calls: Sequence[Call]) -> Metric:
-    with paused(duplicate := empty_copy(one)):
-        for args, kwargs in calls:
-            duplicate.update(*args, **kwargs)
+def _copy(one: Metric) -> Metric:
+    """Models and functions are shared with the copy, as are locks, files and the like."""
+    duplicate = copy.copy(one)
+    vars(duplicate).pop(RECORD, None)
+    memo: dict[int, Any] = {id(one): duplicate}
+    for name, value in vars(duplicate).items():
+        if not callable(value):
+            with contextlib.suppress(TypeError):
+                vars(duplicate)[name] = copy.deepcopy(value, memo)
     return duplicate
 
 
-def _calls(batches: Sequence[bytes]) -> list[Call]:
-    return [pickle.loads(data) for data in batches]
+def _pickled(one: Metric, names: Any) -> dict[str, bytes]:
+    """Of those attributes that `_copy` does not share."""
+    found = {}
+    for name, value in vars(one).items():
+        if name in names and name != RECORD and not callable(value):
+            with contextlib.suppress(TypeError, AttributeError, pickle.PicklingError):
+                found[name] = pickling.dumps(_without_factories(value))
+    return found
 
 
-def _as_one(calls: list[Call]) -> list[Call]:
-    """The ranks' batches of one step, as the batch of one process if they have that form."""
-    lengths: set[tuple[int, ...]] = set()
-
-    def join(parts: Sequence[Any]) -> Any:
-        first = parts[0]
-        if isinstance(first, (NDArray, np.ndarray)):
-            whole = np.concatenate([p.asnumpy() if isinstance(p, NDArray) else p for p in parts])
-            lengths.add(tuple(map(len, parts)))
-            if isinstance(first, np.ndarray):
-                return whole
-            return mxcompat.like(mx.nd.array(whole, first.context, whole.dtype), first)
-        if isinstance(first, dict):
-            return {key: join([part[key] for part in parts]) for key in first}
-        if isinstance(first, (list, tuple)) and len(set(map(len, parts))) == 1:
-            return type(first)(map(join, zip(*parts)))
-        if any(part != first for part in parts) or isinstance(first, numbers.Real):
-            raise ValueError("A number may be a batch's count, or its mean.")
-        return first
-
-    try:
-        joined = join(calls)
-    except (ValueError, KeyError, TypeError):
-        return calls
-    return [joined] if len(lengths) == 1 else calls
+def _without_factories(value: Any) -> Any:
+    """A defaultdict's factory is often a lambda, which cannot be pickled."""
+    if isinstance(value, collections.defaultdict):
+        return {key: _without_factories(item) for key, item in value.items()}
+    return value
 
 
-def _added(one: Metric, states: Sequence[State]) -> Metric:
-    total = empty_copy(one)
-    vars(total).update(_sum(state_of(total), states))
+def _with_factories(value: Any, own: Any) -> Any:
+    if not (isinstance(own, collections.defaultdict) and own.default_factory):
+        return value
+    items = {key: _with_factories(item, own.default_factory()) for key, item in value.items()}
+    return collections.defaultdict(own.default_factory, items)
+
+
+def _by_its_method(one: Metric, states: Sequence[State]) -> Metric:
+    whole, *others = copies = [copy.copy(one) for _ in states]
+    for duplicate, state in zip(copies, states):
+        vars(duplicate).pop(RECORD, None)
+        vars(duplicate).update(state)
+    for other in others:
+        returned = whole.merge(other)
+        if isinstance(returned, metric.EvalMetric):
+            whole = returned
+    return whole
+
+
+def _refuse_figures_of_batches(
+    one: Metric, name: str, parts: Sequence[Any], shares: Sequence[Share]
+) -> None:
+    """One process would have fewer and larger batches, and so other figures in this list."""
+    one_each = all(len(part) == share.updates for part, share in zip(parts, shares))
+    items = [item for part in parts for item in part]
+    if one_each and items and all(isinstance(item, numbers.Number) for item in items):
+        raise refusal(one, f"Its attribute '{name}' is a list with one figure for each batch.")
+
+
+def _sum(start: Any, parts: Sequence[Any]) -> Any:
+    """`start` is what each of the parts has begun from, and counts once."""
+    parts = [part for part in parts if part is not None]
+    if not parts:
+        return start
+    if isinstance(parts[0], dict):
+        table = copy.copy(parts[0])
+        for key in dict.fromkeys(key for part in parts for key in part):
+            has_start = isinstance(start, collections.defaultdict) or key in (start or ())
+            table[key] = _sum(start[key] if has_start else None, [p.get(key) for p in parts])
+        return table
+    if isinstance(parts[0], list):
+        start = start or []
+        places = [_sum(first, items) for first, *items in zip(start, *parts)]
+        return places + [item for part in parts for item in part[len(start) :]]
+    if not isinstance(parts[0], _NUMBERS):
+        raise TypeError(f"it holds a {type(parts[0]).__name__}")
+    total: Any = parts[0]
+    for part in parts[1:]:
+        total = total + _beside(part, total)
+        if start is not None:
+            total = total - _beside(start, total)
     return total
 
 
-def _sum(empty: Any, parts: Sequence[Any]) -> Any:
-    """`empty` is what the parts have begun from. Settings stay at that."""
-    parts = [part for part in parts if part is not None and not _same(part, empty)]
-    if len(parts) < 2:
-        return parts[0] if parts else empty
-    if isinstance(parts[0], dict):
-        keys = dict.fromkeys(key for part in parts for key in part)
-        total = copy.copy(parts[0])
-        for key in keys:
-            total[key] = _sum((empty or {}).get(key), [part.get(key) for part in parts])
-        return total
-    if isinstance(parts[0], list):
-        if empty and all(len(part) == len(empty) for part in parts):
-            return [_sum(start, items) for start, *items in zip(empty, *parts)]
-        return [item for part in parts for item in part]
-    if not isinstance(parts[0], NUMBERS):
-        raise _NotASum
-    return sum((part - (0 if empty is None else empty) for part in parts[1:]), parts[0])
+def _beside(value: Any, other: Any) -> Any:
+    both_arrays = isinstance(value, NDArray) and isinstance(other, NDArray)
+    return value.copyto(other.context) if both_arrays else value
 
 
-def _same(one: object, other: object) -> bool:
-    if isinstance(one, numbers.Real) and isinstance(other, numbers.Real):
-        return one == other
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
-    return pickle.dumps(one) == pickle.dumps(other)
-
-
-def _agree(one: Metric, other: Metric) -> bool:
-    found, expected = figures(one), figures(other)
-    if found is None or expected is None:
-        return _same(state_of(one), state_of(other))
-    return len(found) == len(expected) and np.allclose(found, expected, 1e-5, 0, equal_nan=True)
-
-
-def _figures(value: Any) -> list[float]:
+def _flattened(value: Any) -> list[float]:
     if isinstance(value, (list, tuple, dict)):
         items = value.values() if isinstance(value, dict) else value
-        return [figure for item in items for figure in _figures(item)]
+        return [figure for item in items for figure in _flattened(item)]
     values = value.asnumpy() if isinstance(value, NDArray) else value
     return np.ravel(values).astype(float).tolist()

@@ -9,7 +9,7 @@ from typing import Any
 from mxnet.gluon.contrib import estimator as stock
 from mxnet.gluon.contrib.estimator import event_handler
 
-from kvstore_hvd import messages, mxcompat
+from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.frontends.trainer import replica_of
@@ -19,8 +19,8 @@ from kvstore_hvd.mxcompat.metrics import Metric
 from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.params.provenance import history
 from kvstore_hvd.store import internals
-from kvstore_hvd.training.custom_metrics import UnmergeableError, figures
-from kvstore_hvd.training.metrics import merged
+from kvstore_hvd.training.custom_metrics import figures
+from kvstore_hvd.training.metrics import check_mergeable, merge_in_place, with_members
 from kvstore_hvd.training.sampler import DistributedSampler
 
 Estimator = Any
@@ -134,9 +134,13 @@ class _Fit(stock.BatchBegin, stock.BatchEnd, stock.EpochEnd):
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self._batch += 1
+        if self._batch == 1:
+            for one in estimator.train_metrics:
+                check_mergeable(one)
         logged = any(self._batch_in_epoch % interval == 0 for interval in self._intervals)
         if logged or any(self._batch % period == 0 for period in self._periods):
-            self._own_states = [(one, dict(vars(one))) for one in estimator.train_metrics]
+            members = [each for one in estimator.train_metrics for each in with_members(one)]
+            self._own_states = [(one, dict(vars(one))) for one in members]
             self._merge(estimator)
         self._batch_in_epoch += 1
 
@@ -175,10 +179,7 @@ def _with(handlers: list[object], ours: object) -> list[object]:
 
 def _merge_in_place(all_metrics: Sequence[Metric], group: Group) -> None:
     for one in all_metrics:
-        try:
-            vars(one).update(vars(merged(one, group)))
-        except UnmergeableError as error:
-            messages.warn(f"{error} Until then, the handlers see each rank's own figure.")
+        merge_in_place(one, group)
 
 
 def _files_of(saver: Any) -> tuple[object, ...]:

@@ -1,7 +1,7 @@
 """Keeps what a metric forgets, and what its figure over all ranks needs.
 
 In MXNet 1.9 some metrics are means over batches, so each batch's totals are kept. Of a custom
-metric nothing is known, so its batches themselves are kept, up to a limit.
+metric only the values that its sums began from are kept.
 """
 
 from __future__ import annotations
@@ -9,34 +9,30 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import numbers
-import pickle
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import mxnet as mx
-import numpy as np
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd.comm import job, launcher
 from kvstore_hvd.frontends.wrapping import Method, wrap
-from kvstore_hvd.mxcompat import metrics, pickling
+from kvstore_hvd.mxcompat import metrics
 from kvstore_hvd.mxcompat.metrics import Metric, State, metric
+from kvstore_hvd.training.metric_code import uses
 
-MOST_BYTES = 16 << 20
 RECORD = "horovod_record"
-NUMBERS = numbers.Real, np.ndarray, NDArray
 
 
 class Record:
-    """One metric's batches since it was reset."""
+    """What is known of one metric's batches."""
 
     def __init__(self) -> None:
-        self.batches: list[Any] = []
-        self.start: State | None = None  # of a custom metric, before its first batch
-        self.bytes = 0
-        self.complete = True
-        self.merged = False  # the metric holds all ranks' state
+        self.batches: list[Any] = []  # their totals, since `reset`
+        self.first_local = 0  # the first of those since `reset_local`
+        self.start: State | None = None  # a custom metric's sums, before it had any batch
+        self.updates = 0
+        self.merged: str | None = None  # its figures, when it was given all ranks' state
         self.paused = False
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -65,44 +61,58 @@ def paused(one: Metric) -> Iterator[None]:
         record.paused = before
 
 
-def state_of(one: Metric) -> State:
-    """The attributes of a custom metric in which it may count."""
-    kinds, ignored = (*NUMBERS, list, dict, type(None)), (RECORD, "_kwargs")
-    return {k: v for k, v in vars(one).items() if isinstance(v, kinds) and k not in ignored}
-
-
-def is_custom(one: Metric) -> bool:
-    return isinstance(one, metric.CustomMetric) or _owner_of_update(type(one)) != metric.__name__
-
-
 def install() -> None:
     for kind in metrics.MEANS_OF_ERRORS:
         _hook(kind, _keep_errors)
     for kind in metrics.MEANS_OF_SCORES:
         _hook(kind, _keep_scores)
-    _hook(metric.CustomMetric, _keep_arguments)
     for kind in {metric.EvalMetric, *_subclasses(metric.EvalMetric)}:
         _adopt(kind)
     metric.EvalMetric.__init_subclass__ = classmethod(_adopt)
 
 
-def _adopt(kind: type) -> None:
-    if _owner_of_update(kind) != metric.__name__:
-        _hook(kind, _keep_arguments)
-    for name in vars(kind).keys() & {"reset", "reset_local"}:
+def _adopt(kind: Any) -> None:
+    if kind.update.__module__ != metric.__name__:
 
-        @wrap(kind, name)
-        def reset(original: Method, self: Metric, /, *args: Any, **kwargs: Any) -> object:
-            if not getattr(vars(self).get(RECORD), "paused", False):
-                vars(self).pop(RECORD, None)
+        @wrap(kind, "update")
+        def update(original: Method, self: Metric, /, *args: Any, **kwargs: Any) -> object:
+            if type(self) is kind and _has_peers():  # and not as a subclass's super().update
+                _note_update(self)
             return original(self, *args, **kwargs)
+
+    for name in vars(kind).keys() & {"reset", "reset_local"}:
+        wrap(kind, name)(functools.partial(_reset, name == "reset_local"))
+
+
+def _reset(is_local: bool, original: Method, one: Metric, /, *args: Any, **kwargs: Any) -> object:
+    record = vars(one).get(RECORD)
+    if isinstance(record, Record) and not record.paused:
+        if not is_local:
+            record.batches, record.updates = [], 0
+        record.first_local, record.merged = len(record.batches), None
+    return original(one, *args, **kwargs)
+
+
+def _note_update(one: Metric) -> None:
+    record = record_of(one)
+    record.updates += 1
+    if record.start is None:
+        found = uses(type(one).__mro__, "update")
+        counters = {name for name in found.updated if isinstance(vars(one).get(name), Counter)}
+        record.start = {}
+        for name in (found.added | counters) & vars(one).keys():
+            with contextlib.suppress(TypeError):  # a merge will refuse what cannot be copied
+                record.start[name] = copy.deepcopy(vars(one)[name])
+
+
+def _has_peers() -> bool:
+    return (job.running.world.size if job.running else launcher.announced_size()[1]) > 1
 
 
 def _hook(kind: type, keep: Method) -> None:
     @wrap(kind, "update")
     def update(original: Method, self: Metric, /, *args: Any, **kwargs: Any) -> object:
-        ranks = job.running.world.size if job.running else launcher.announced_size()[1]
-        if ranks == 1 or record_of(self).paused:  # an outer `update` is being recorded
+        if not _has_peers() or record_of(self).paused:
             return original(self, *args, **kwargs)
         with paused(self):
             return keep(functools.partial(original, self), self, *args, **kwargs)
@@ -129,24 +139,6 @@ def _keep_scores(update: Method, one: Metric, labels: Any, preds: Any) -> None:
 
 def micro_twin(one: Metric) -> Metric:
     return next(kind for kind in metrics.MEANS_OF_SCORES if isinstance(one, kind))(average="micro")
-
-
-def _keep_arguments(update: Method, one: Metric, /, *args: Any, **kwargs: Any) -> object:
-    record = record_of(one)
-    if record.complete:
-        try:
-            if record.start is None:
-                record.start = copy.deepcopy(state_of(one))
-            record.batches.append(pickling.dumps((args, kwargs)))
-            record.bytes += len(record.batches[-1])
-            record.complete = record.bytes <= MOST_BYTES
-        except (pickle.PicklingError, TypeError, AttributeError, mx.MXNetError):
-            record.complete = False
-    return update(*args, **kwargs)
-
-
-def _owner_of_update(kind: Any) -> str:
-    return kind.update.__module__
 
 
 def _subclasses(kind: Any) -> Iterator[type]:

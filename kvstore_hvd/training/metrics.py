@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 from kvstore_hvd import mxcompat
@@ -14,11 +14,11 @@ from kvstore_hvd.mxcompat import metrics
 from kvstore_hvd.mxcompat.metrics import Metric
 from kvstore_hvd.store import Horovod, internals
 from kvstore_hvd.training import custom_metrics
-from kvstore_hvd.training.metric_records import RECORD, is_custom, micro_twin, paused, record_of
+from kvstore_hvd.training.metric_records import RECORD, micro_twin, paused, record_of
 
 
 def reduce_metric(metric: Metric, kvstore: Horovod) -> tuple[Any, Any]:
-    """What `metric.get()` would return in one process whose every batch held all ranks' samples.
+    """What `metric.get()` would return in one process that had all ranks' samples.
 
     All ranks must call it. The metric itself is unchanged.
     """
@@ -34,24 +34,80 @@ def merged(one: Metric, group: Group) -> Metric:
     """A copy with all ranks' state, or the metric itself if it has that. A collective call."""
     if group.size == 1:
         return one
-    inner = one.metrics if isinstance(one, metrics.metric.CompositeEvalMetric) else None
-    facts = {"the metric": type(one).__name__, "its number of parts": inner and len(inner)}
+    parts = {} if custom_metrics.has_merge(one) else custom_metrics.parts_of(one)
+    sizes = {name: len(part) if isinstance(part, Sized) else 1 for name, part in parts.items()}
+    facts = {"the metric": type(one).__name__, "its number of parts": sizes}
     handshake.meet(group, "reduce_metric()", **facts)
-    if inner is not None:
+    is_custom, record = custom_metrics.is_custom(one), record_of(one)
+    if isinstance(one, metrics.metric.CompositeEvalMetric) and not is_custom:
         whole = copy.copy(one)
-        whole.metrics = [merged(part, group) for part in inner]
+        vars(whole).update({name: _merged_part(part, group) for name, part in parts.items()})
         return whole
-    if all(group.gather_counts(record_of(one).merged)):
-        return one
     with handshake.failing_together(group):
-        share = custom_metrics.share(one) if is_custom(one) else _share(one)
+        if record.merged is not None and record.merged != custom_metrics.figures(one):
+            raise ValueError(
+                f"The metric '{one.name}' was given all ranks' state, and has had more batches "
+                "since. Call its reset() before the next evaluation."
+            )
+        share: Any = None
+        if record.merged is None:
+            share = custom_metrics.share(one) if is_custom else _share(one)
     shares = group.gather_objects(share)
-    whole = custom_metrics.merge(one, shares) if is_custom(one) else _merge(one, shares)
-    if is_custom(one) and len(set(group.gather_objects(repr(custom_metrics.figures(whole))))) > 1:
-        raise custom_metrics.UnmergeableError(one, "It reads something that differs between them.")
+    if all(share is None for share in shares):
+        return one
+    if any(share is None for share in shares):
+        raise ValueError(f"The metric '{one.name}' has been reset on some ranks only.")
+    whole = custom_metrics.merge(one, shares) if is_custom else _merge(one, shares)
+    vars(whole).update({name: _merged_part(part, group) for name, part in parts.items()})
+    figures = custom_metrics.figures(whole)
+    if is_custom and len(set(group.gather_objects(figures))) > 1:
+        raise custom_metrics.refusal(one, "It reads something that differs between them.")
     vars(whole).pop(RECORD, None)
-    record_of(whole).merged = True
+    record_of(whole).start, record_of(whole).merged = record.start, figures
     return whole
+
+
+def merge_in_place(one: Metric, group: Group) -> None:
+    """Leaves all ranks' state in the metric, and in those that it consists of."""
+    _take_state(one, merged(one, group))
+
+
+def check_mergeable(one: Metric) -> None:
+    """Raises on this rank alone what a merge would, so that no epoch is spent before it."""
+    if custom_metrics.has_merge(one):
+        return
+    if custom_metrics.is_custom(one):
+        custom_metrics.check(one)
+    for part in custom_metrics.parts_of(one).values():
+        for inner in _members(part):
+            check_mergeable(inner)
+
+
+def with_members(one: Metric) -> list[Metric]:
+    parts = custom_metrics.parts_of(one).values()
+    return [one, *(each for p in parts for inner in _members(p) for each in with_members(inner))]
+
+
+def _take_state(one: Metric, whole: Metric) -> None:
+    """The script may hold the members too, so they keep their identity."""
+    parts, state = custom_metrics.parts_of(one), dict(vars(whole))
+    for name, part in parts.items():
+        for inner, inner_whole in zip(_members(part), _members(state.pop(name))):
+            _take_state(inner, inner_whole)
+    vars(one).update(state)
+
+
+def _members(part: Any) -> list[Metric]:
+    if isinstance(part, dict):
+        return list(part.values())
+    return list(part) if isinstance(part, (list, tuple)) else [part]
+
+
+def _merged_part(part: Any, group: Group) -> Any:
+    wholes = [merged(inner, group) for inner in _members(part)]
+    if isinstance(part, dict):
+        return dict(zip(part, wholes))
+    return wholes if isinstance(part, (list, tuple)) else wholes[0]
 
 
 def _by_batch(one: Metric) -> bool:
@@ -61,26 +117,36 @@ def _by_batch(one: Metric) -> bool:
 def _share(one: Metric) -> Any:
     if not _by_batch(one):
         return metrics.totals(one)
-    if len(batches := record_of(one).batches) != one.num_inst:
+    record = record_of(one)
+    if len(record.batches) - record.first_local != one.num_inst:
         raise ValueError(
             f"The metric '{one.name}' is a mean over batches, some of which it has had before the "
             "job began, or not by update(). Reset it before the evaluation."
         )
-    return batches
+    return record.batches[record.first_local :], record.batches
 
 
 def _merge(one: Metric, shares: Sequence[Any]) -> Metric:
-    with paused(whole := custom_metrics.empty_copy(one)):
-        if not _by_batch(one):
+    whole = custom_metrics.empty_copy(one)
+    if _by_batch(one):
+        local, every = zip(*shares)
+        whole.sum_metric, whole.num_inst = _sum_of_batches(one, local)
+        whole.global_sum_metric, whole.global_num_inst = _sum_of_batches(one, every)
+    else:
+        with paused(whole):
             metrics.add_up(whole, shares)
-            return whole
-    for batch in itertools.zip_longest(*shares):
+    return whole
+
+
+def _sum_of_batches(one: Metric, ranks: Sequence[Sequence[Any]]) -> tuple[float, int]:
+    """The sum of the figures of the joined batches, and their number."""
+    figures = []
+    for batch in itertools.zip_longest(*ranks):
         parts = [part for part in batch if part is not None]
         if metrics.is_macro(one):
             with paused(micro := micro_twin(one)):
                 metrics.add_up(micro, parts)
-            whole.sum_metric += micro.get()[1]
+            figures.append(micro.get()[1])
         else:
-            whole.sum_metric += metrics.mean_error(one, *zip(*parts))
-        whole.num_inst += 1
-    return whole
+            figures.append(metrics.mean_error(one, *zip(*parts)))
+    return sum(figures, 0.0), len(figures)

@@ -1,20 +1,33 @@
 """Validation figures, and the decisions that rest on them, are those of one process."""
 
+import collections
 import logging
 import math
+import pickle
 import re
 import threading
 import warnings
+import weakref
 
 import mxnet as mx
 import numpy as np
 import pytest
-from kit import MXNET_2, Side, array, assert_close, assert_near, both_modes, mlp, weights
+from kit import (
+    MXNET_2,
+    Side,
+    array,
+    assert_close,
+    assert_near,
+    both_modes,
+    mlp,
+    only_mxnet_1,
+    weights,
+)
 from mxnet import gluon
 from mxnet.gluon.contrib import estimator
 
 from kvstore_hvd import DistributedSampler, reduce_metric
-from kvstore_hvd.training import metric_records
+from kvstore_hvd.training.metrics import merged
 
 pytestmark = pytest.mark.ranks(3)
 metric = gluon.metric if MXNET_2 else mx.metric
@@ -41,6 +54,54 @@ class Worst(Custom):
     def update(self, labels, preds):
         self.sum_metric = max(self.sum_metric, abs(labels[0] - preds[0]).asnumpy().max())
         self.num_inst = 1
+
+
+class MergedWorst(Worst):
+    def merge(self, other):
+        self.sum_metric = max(self.sum_metric, other.sum_metric)
+
+
+class Confusion(Custom):
+    """Its counts start from one, and it adds in every way that is taken for a sum."""
+
+    def reset(self):
+        self.table, self.__seen, self.by_class = np.ones((4, 4)), 1, {}
+        self.guesses, self.mass = collections.Counter(), mx.nd.ones(1)
+        self.margins = collections.defaultdict(lambda: [])
+
+    def update(self, labels, preds):
+        truth, guess = labels[0].asnumpy().astype(int), preds[0].asnumpy().argmax(1)
+        np.add.at(self.table, (truth, guess), 1)
+        self.guesses.update(guess.tolist())
+        self.mass += float(preds[0].asnumpy()[:, 0].sum())
+        for one, scores in zip(truth, preds[0].asnumpy()):
+            self.count(one, scores)
+
+    def count(self, one, scores):
+        self.__seen = 1 + self.__seen
+        self.by_class[one] = self.by_class.get(one, 0) + 1
+        self.margins[one].append(scores[one])
+
+    def get(self):
+        counts = self.table.trace(), self.__seen, self.guesses[0], self.by_class.get(3, 0)
+        return self.name, [*counts, self.mass.asscalar(), sum(self.margins[3])]
+
+
+class Wrapper(Custom):
+    def reset(self):
+        self.inner, self.by_name = metric.F1(), {"accuracy": metric.Accuracy()}
+
+    def update(self, labels, preds):
+        for one in (self.inner, *self.by_name.values()):
+            one.update(labels, preds)
+
+    def get(self):
+        return self.name, [self.inner.get()[1], self.by_name["accuracy"].get()[1]]
+
+
+class Flipped(metric.F1):
+    def update(self, labels, preds):
+        super().update(labels, [1 - preds[0]])
 
 
 class Median(Custom):
@@ -71,10 +132,6 @@ def summed_error(label, prediction):
     return abs(label - prediction).sum(), len(label)
 
 
-def spread(label, prediction):
-    return np.std(label - prediction)
-
-
 MICRO = {} if MXNET_2 else {"average": "micro"}
 METRICS = {
     "accuracy": (4, metric.Accuracy),
@@ -94,8 +151,10 @@ METRICS = {
     "RMSE": (0, metric.RMSE),
     "loss": (0, metric.Loss),
     "a function with a count": (0, lambda: metric.CustomMetric(summed_error)),
-    "a function of the batch": (0, lambda: metric.CustomMetric(spread)),
-    "worst": (0, Worst),
+    "a method merge": (0, MergedWorst),
+    "many kinds of sums": (4, Confusion),
+    "metrics inside": (2, Wrapper),
+    "other arguments for F1": (2, Flipped),
     "median": (0, Median),
     "overlap": (0, Overlap),
 }
@@ -136,15 +195,73 @@ def test_a_metric_equals_one_process(kv, name, length):
     assert_near(np.array(found[1], float), np.array(expected[1], float))
 
 
-@pytest.mark.parametrize("name", ["a function with a count", "median", "overlap", "worst"])
-def test_beyond_the_limit_sums_are_merged_and_the_rest_is_refused(kv, monkeypatch, name):
-    monkeypatch.setattr(metric_records, "MOST_BYTES", 1000)
-    if name == "worst":
-        with pytest.raises(ValueError, match="'custom' cannot be merged"):
-            both_figures(kv, name, 101)
-    else:
-        found, expected = both_figures(kv, name, 101)
-        assert_near(found[1], expected[1])
+@only_mxnet_1
+@pytest.mark.parametrize("name", ["accuracy", "PCC", "F1", "micro MCC", "RMSE", "composite"])
+def test_the_global_figure_outlasts_a_local_reset(kv, name):
+    def figures(order, batch_size):
+        classes, make = METRICS[name]
+        made = evaluate(make, classes, order[: 2 * batch_size], batch_size, 48)
+        made.reset_local()
+        return made
+
+    found = merged(figures(range(kv.rank, 48, 3), 4), kv._group).get_global()
+    assert_near(found[1], figures(range(48), 12).get_global()[1])
+
+
+class Mean(Custom):
+    def update(self, labels, preds):
+        self.num_inst += 1
+        self.sum_metric += (preds[0].asnumpy().mean() - self.sum_metric) / self.num_inst
+
+
+class Latest(Custom):
+    def update(self, labels, preds):
+        self.value = preds[0].asnumpy().mean()
+
+    def get(self):
+        return self.name, self.value
+
+
+class Aliased(Custom):
+    def reset(self):
+        self.seen = set()
+
+    def update(self, labels, preds):
+        seen = self.seen
+        seen.add(len(labels[0]))
+
+
+class Spreads(Median):
+    def update(self, labels, preds):
+        self.errors.append(preds[0].asnumpy().std())
+
+
+@pytest.mark.parametrize(
+    ("kind", "attribute"),
+    [
+        *((Worst, "num_inst"), (Mean, "num_inst"), (Latest, "value")),
+        *((Aliased, "seen"), (Spreads, "errors")),
+    ],
+)
+def test_a_state_that_is_no_sum_is_refused(kv, kind, attribute):
+    with pytest.raises(ValueError, match=f"attribute '{attribute}' is .* method merge"):
+        reduce_metric(evaluate(kind, 0, range(kv.rank, 24, 3), 4, 24), kv)
+
+
+def test_a_batch_is_seen_once_and_not_kept(kv):
+    calls = []
+
+    class Counted(Custom):
+        def update(self, values):
+            calls.append(weakref.ref(values))
+            self.sum_metric += values.sum()
+            self.num_inst += len(values)
+
+    counted = Counted()
+    counted.update(np.full(100_000, kv.rank))
+    assert len(pickle.dumps(vars(counted.horovod_record))) < 1000
+    assert reduce_metric(counted, kv)[1] == 1
+    assert [call() for call in calls] == [None]
 
 
 class Hits(Custom):
@@ -166,23 +283,20 @@ def test_a_metric_whose_reset_leaves_its_state(kv):
     hits.update(original=np.arange(kv.rank + 1))
     assert reduce_metric(hits, kv)[1] == 4 / 6
     hits.reset()
-    with pytest.raises(ValueError, match="differs between them even after its reset"):
-        reduce_metric(hits, kv)
+    hits.update(original=np.ones(1))
+    assert reduce_metric(hits, kv)[1] == 7 / 9
 
 
-def test_batches_that_leave_a_maximum_at_zero_do_not_show_a_sum(kv, monkeypatch):
+def test_a_maximum_that_most_batches_leave_at_zero_is_refused(kv):
     class Largest(Custom):
         def update(self, value):
             self.sum_metric = max(self.sum_metric, value)
+            self.num_inst += 1
 
-        def get(self):
-            return self.name, self.sum_metric
-
-    monkeypatch.setattr(metric_records, "MOST_BYTES", 30)
     largest = Largest()
     for value in [0] * 9 + [1]:
         largest.update(value)
-    with pytest.raises(ValueError, match="not known to be a sum"):
+    with pytest.raises(ValueError, match="'sum_metric' is not plainly a sum"):
         reduce_metric(largest, kv)
 
 
@@ -268,6 +382,18 @@ def test_the_estimator_with_all_its_handlers(kv, folder, sharded):
     assert 2 < found["epochs"] < 20
     if kv.rank == 0:
         assert_close(found, scenario(Side(kv, alone=True), folder / "alone"), 2e-4)
+
+
+@pytest.mark.first_cpu
+def test_the_estimator_refuses_a_metric_in_its_first_batch(kv):
+    side = Side(kv)
+    net = side.start(mlp())
+    trainer = side.trainer(net)
+
+    model = estimator.Estimator(net, gluon.loss.L2Loss(), Worst(), trainer=trainer)
+    with pytest.raises(ValueError, match="'training custom' cannot be merged"):
+        model.fit(gluon.data.DataLoader(gluon.data.ArrayDataset(*side.batch(0)), 1), epochs=1)
+    assert trainer.optimizer.num_update == 1
 
 
 @pytest.mark.first_cpu

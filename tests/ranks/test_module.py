@@ -1,11 +1,12 @@
 """The Module API of MXNet 1.9."""
 
+import logging
 import os
 
 import mxnet as mx
 import numpy as np
 import pytest
-from kit import both_modes, compare, only_mxnet_1
+from kit import Side, both_modes, compare, only_mxnet_1
 
 pytestmark = only_mxnet_1
 SETTINGS = {"learning_rate": 0.1, "momentum": 0.9, "wd": 0.01}
@@ -66,6 +67,72 @@ def test_fit_with_a_fixed_parameter(kv, named, devices):
         return weights(module)
 
     compare(kv, scenario)
+
+
+class Batches(mx.io.DataIter):
+    """Rank r has `lengths[r]` batches. One process has those of each step, joined."""
+
+    provide_data, provide_label = [("data", (4, 5))], [("label", (4, 1))]
+
+    def __init__(self, side, lengths):
+        self.side, self.lengths, self.module = side, lengths, None
+
+    def __iter__(self):
+        for turn in range(max(self.lengths[rank] for rank in self.side.ranks)):
+            own = [self.side.samples(turn, r) for r in self.side.ranks if turn < self.lengths[r]]
+            x, y = (mx.nd.array(np.concatenate(part)) for part in zip(*own))
+            shapes = {"provide_data": [("data", x.shape)], "provide_label": [("label", y.shape)]}
+            yield mx.io.DataBatch([x], [y], **shapes, bucket_key=len(x))
+
+
+@both_modes
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("bucketing", [False, True])
+@pytest.mark.parametrize("lengths", [(3, 3, 3), (2, 4, 3)])
+def test_fit_trains_on_all_batches_and_reports_all_ranks(kv, bucketing, lengths):
+    def scenario(side):
+        figures, log = [], logging.Logger("fit")
+        log.addFilter(lambda line: figures.extend(line.args[2:]))
+        described = regression(mx.sym.var("data")), ["data"], ["label"]
+        if bucketing:
+            module = mx.mod.BucketingModule(lambda _: described, 4, log)
+        else:
+            module = mx.mod.Module(*described, log)
+        optimizer = mx.optimizer.SGD(**SETTINGS, rescale_grad=1 / (4 if side.alone else 12))
+
+        def update(stock=module.update):
+            optimizer.rescale_grad = 1 / len(module.get_outputs()[0])
+            stock()
+
+        if side.alone:
+            module.update = update
+        mx.random.seed(side.ranks[0])
+        module.fit(
+            Batches(side, lengths),
+            Batches(side, (1, 0, 2)),
+            ["mse", "loss"],
+            batch_end_callback=mx.callback.log_train_metric(2, auto_reset=True),
+            kvstore=None if side.alone else kv,
+            optimizer=optimizer,
+            initializer=mx.init.Xavier(),
+            num_epoch=2,
+        )
+        assert len(figures) == 8
+        return {**weights(module), "figures": np.array(figures)}
+
+    compare(kv, scenario)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("sharded", [False])
+def test_fit_with_validation_on_one_rank_and_with_no_batch_on_one(kv):
+    side, module = Side(kv), mx.mod.Module(regression(mx.sym.var("data")), ["data"], ["label"])
+    seen, held_out = [], Batches(side, (2, 2, 2)) if kv.rank == 0 else None
+    options = {"eval_metric": "mse", "kvstore": kv, "num_epoch": 2}
+    module.fit(Batches(side, (1, 2, 1)), held_out, eval_end_callback=seen.append, **options)
+    assert len(seen) == (2 if kv.rank == 0 else 0)
+    with pytest.raises(ValueError, match="at least one batch on each rank"):
+        module.fit(Batches(side, (1, 0, 1)), **options)
 
 
 @both_modes

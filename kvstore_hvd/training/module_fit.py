@@ -1,0 +1,144 @@
+"""Makes `Module.fit` train on all ranks' batches, and report all ranks' figures.
+
+`fit` is one long function, which we do not replace. It gets stand-ins for its two iterators. Before
+each batch of training, the ranks tell each other whether they have one. Once any has none, the rest
+of the epoch runs as inside `join`. When an iterator ends, its metric is given all ranks' state,
+which is just before `fit` reads it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+from collections.abc import Iterator
+from typing import Any, Callable
+
+import mxnet as mx
+
+from kvstore_hvd import mxcompat
+from kvstore_hvd.comm import handshake
+from kvstore_hvd.comm.group import Group
+from kvstore_hvd.frontends import registry
+from kvstore_hvd.frontends.module import replica_of
+from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd.mxcompat import modules
+from kvstore_hvd.mxcompat.metrics import Metric, metric
+from kvstore_hvd.params.provenance import history
+from kvstore_hvd.store import Horovod
+from kvstore_hvd.training.join import join
+from kvstore_hvd.training.metrics import check_mergeable, merge_in_place
+
+_END = object()
+
+
+def install() -> None:
+    if not mxcompat.Module:
+        return
+    base = importlib.import_module("mxnet.module").BaseModule
+    svrg = importlib.import_module("mxnet.contrib.svrg_optimization.svrg_module").SVRGModule
+    for kind in (base, svrg):
+        wrap(kind, "fit")(_fit)
+
+
+def _fit(original: Method, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    call.apply_defaults()
+    given = call.arguments
+    is_ours = isinstance(given["kvstore"], Horovod) or registry.is_our_name(given["kvstore"])
+    if is_ours or _trained_parts(given["self"]):
+        if given["validation_metric"] is None:
+            given["validation_metric"] = given["eval_metric"]
+        for name in ("eval_metric", "validation_metric"):
+            given[name] = metric.create(given[name])
+        fit = _Fit(given)
+        given["train_data"] = _StandIn(given["train_data"], fit.train)
+        if given["eval_data"] is not None:
+            given["eval_data"] = _StandIn(given["eval_data"], fit.validate)
+    original(*call.args, **call.kwargs)
+
+
+def _trained_parts(module: Any) -> list[Any]:
+    return [part for part in modules.parts(module) if replica_of(part)]
+
+
+class _Fit:
+    """One call of `fit`, on one rank."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._module = arguments["self"]
+        self._metric: Metric = arguments["eval_metric"]
+        self._validation_metric: Metric = arguments["validation_metric"]
+        self._validates = arguments["eval_data"] is not None
+        self._all_validate = False
+
+    def train(self, data: Any) -> Iterator[object]:
+        if not (group := self._group()):
+            yield from data
+            return
+        batches, first_step = iter(data), self._steps()
+        batch = next(batches, _END)
+        while (with_data := self._count(group, batch is not _END)) == group.size:
+            yield batch
+            if self._steps() == 1:
+                check_mergeable(self._metric)
+            batch = next(batches, _END)
+        has_trained = self._steps() > first_step
+        if with_data and not has_trained:
+            raise ValueError(
+                "The ranks' parts of the training data differ in length. Module.fit needs at "
+                "least one batch on each rank, and an SVRGModule the same number on all."
+            )
+        with join(self._module) if with_data else contextlib.nullcontext():
+            while batch is not _END:
+                yield batch
+                batch = next(batches, _END)
+        if has_trained:  # an SVRGModule also goes through the data for its full gradient
+            merge_in_place(self._metric, group)
+
+    def validate(self, data: Any) -> Iterator[object]:
+        """A script may give the whole validation set to one rank, and none to the others."""
+        yield from data
+        if self._all_validate and (group := self._group()):
+            merge_in_place(self._validation_metric, group)
+
+    def _count(self, group: Group, has_batch: bool) -> int:
+        note = handshake.Note("the next batch of Module.fit()", {})
+        sums = handshake.attend(group, lambda: note, (has_batch, self._validates)).sums
+        self._all_validate = sums[1] == group.size
+        return int(sums[0])
+
+    def _replica(self) -> Any:
+        return next(map(replica_of, _trained_parts(self._module)), None)
+
+    def _steps(self) -> int:
+        return self._replica().steps
+
+    def _group(self) -> Group | None:
+        """Inside the script's own join() the ranks are not in step, and each is left to itself."""
+        replica = self._replica()
+        if not replica or replica.group.size == 1 or replica.group.ranks in history.setting_aside:
+            return None
+        return replica.group
+
+
+class _StandIn(mx.io.DataIter):
+    """The script's iterator in every way, except that a loop over it runs `each_pass`."""
+
+    def __init__(self, data: Any, each_pass: Callable[[Any], Iterator[object]]) -> None:
+        self.__dict__.update(_data=data, _each_pass=each_pass)
+
+    def __iter__(self) -> Iterator[object]:
+        return self._each_pass(self._data)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._data, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._data, name, value)
+
+    def next(self) -> object:
+        return next(self._data)
+
+    def reset(self) -> None:
+        self._data.reset()
