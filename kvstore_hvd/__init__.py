@@ -33,6 +33,7 @@ except Exception as error:  # `kvstore-hvd install` and `doctor` have to run all
 else:
     from kvstore_hvd import checkpoint, nn
     from kvstore_hvd.frontends import hooks as _hooks
+    from kvstore_hvd.frontends import initializers as _initializers
     from kvstore_hvd.model_parallel.broadcast import broadcast_parameters
     from kvstore_hvd.model_parallel.mesh import Mesh
     from kvstore_hvd.model_parallel.pipeline.pipeline import Pipeline
@@ -48,6 +49,7 @@ else:
     from kvstore_hvd.training.preemption import preempted
     from kvstore_hvd.training.sampler import DistributedSampler
 
+    _initializers.install()
     _hooks.install()
     _loading.install()
     _workers.install()

@@ -13,7 +13,7 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.frontends import graphs
-from kvstore_hvd.model_parallel import functions
+from kvstore_hvd.model_parallel import functions, slice_noise
 from kvstore_hvd.model_parallel.batch_norm import SyncBatchNorm, average_running_statistics
 from kvstore_hvd.model_parallel.block import group_of
 from kvstore_hvd.model_parallel.clipping import clip_global_norm
@@ -62,7 +62,9 @@ def _collective(function: Callable[..., NDArray]) -> Callable[..., NDArray]:
 @_collective
 def share(x: NDArray, kvstore: Horovod | None) -> NDArray:
     """A shared array that each rank is about to use in its own way. Backward, it sums."""
-    return mxcompat.like(functions.share(group_of(kvstore), mxcompat.legacy(x)), x)
+    group = group_of(kvstore)
+    slice_noise.note_slice(group, None)
+    return mxcompat.like(functions.share(group, mxcompat.legacy(x)), x)
 
 
 @_collective
@@ -95,4 +97,6 @@ def scatter(x: NDArray, kvstore: Horovod | None, axis: int = -1) -> NDArray:
     """This rank's slice of a shared array. The first `length % ranks` ranks get one more."""
     group = group_of(kvstore)
     spans = slices(f"Axis {axis} of the array", x.shape[axis], group.size)
-    return mxcompat.like(functions.scatter(group, mxcompat.legacy(x), axis, spans), x)
+    own = functions.scatter(group, mxcompat.legacy(x), axis, spans)
+    slice_noise.note_slice(group, own)
+    return mxcompat.like(own, x)

@@ -12,8 +12,8 @@ import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import messages, mxcompat
-from kvstore_hvd.checkpoint import randomness, trees
+from kvstore_hvd import messages, mxcompat, randomness
+from kvstore_hvd.checkpoint import trees
 from kvstore_hvd.checkpoint.folder import CHUNK, Part
 from kvstore_hvd.checkpoint.learners import Learner
 from kvstore_hvd.checkpoint.training import TrainingState

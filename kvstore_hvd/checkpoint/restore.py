@@ -11,8 +11,8 @@ import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import mxcompat
-from kvstore_hvd.checkpoint import conflicts, randomness, trees
+from kvstore_hvd import mxcompat, randomness
+from kvstore_hvd.checkpoint import conflicts, trees
 from kvstore_hvd.checkpoint.capture import factor_name
 from kvstore_hvd.checkpoint.learners import Learner
 from kvstore_hvd.checkpoint.manifest import trained_names

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import mxnet as mx
 
+from kvstore_hvd import randomness
 from kvstore_hvd.comm import (
     exits,
     handshake,
@@ -21,7 +22,6 @@ from kvstore_hvd.comm import (
     log,
     orphans,
     script_calls,
-    seeds,
     tuning,
     watchdog,
 )
@@ -111,9 +111,10 @@ class Job:
         self.cores = tuning.CoreShare([cpus[rank] for rank in ranks if self._hosts[rank] == host])
         self.cores.apply(mx.cpu())
         if len(ranks) > 1:
-            seeds.default.draw_apart((hvd.rank(),))
             self._guard(timeout)
         self.world = self.group(ranks)
+        if len(ranks) > 1:
+            randomness.start(hvd.rank(), lambda value: self.world.broadcast_object(value, 0))
         self._reports = Reports(hvd.rank())
 
         # Every hvd.init() registers a shutdown that runs before MXNet has drained its queue,

@@ -1,4 +1,7 @@
-"""Finds parameters that no Trainer holds, such as a frozen body, and that differ between ranks."""
+"""Refuses parameters that no Trainer holds, such as a frozen body, if they differ between ranks.
+
+Initializers draw alike, so that takes seeds, files or values that the script has made different.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,11 @@ import weakref
 
 from mxnet.gluon import Parameter
 
-from kvstore_hvd import messages, mxcompat
+from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel.drift import fingerprint
+from kvstore_hvd.frontends.initializers import share_early_draws
 from kvstore_hvd.params.placement import placement_of
 
 _MOST_CHECKS = 8  # for a script that makes new parameters in every step
@@ -36,6 +40,7 @@ class UntrainedCheck:
         self._group, self._service = group, f"{name}.untrained"
         self._checks_left = _MOST_CHECKS if group.size > 1 else 0
         handshake.offer(group, self._service, self._serve)
+        share_early_draws(group)
 
     def before_step(self) -> None:
         if not (_unchecked and self._checks_left):
@@ -59,11 +64,10 @@ class UntrainedCheck:
             theirs = found.get(kind) or ours
             odd = ours.keys() - theirs.keys()
             if odd and theirs.keys() - ours.keys():
-                self._checks_left = 0
                 ranks = self._group.ranks[first[0]], self._group.ranks[rank]
-                messages.warn(
+                raise ValueError(
                     f"No Trainer holds the parameter '{ours[odd.pop()]}', and it differs between "
-                    f"ranks {ranks[0]} and {ranks[1]}, so they train different models. Call "
-                    "kvstore_hvd.broadcast_parameters(net, kv) after initialising it."
+                    f"ranks {ranks[0]} and {ranks[1]}, so they would train different models. Call "
+                    "kvstore_hvd.broadcast_parameters(net, kv) after initialising or loading it. "
+                    "If each rank is meant to have its own, give it to a Trainer with kvstore=None."
                 )
-                return

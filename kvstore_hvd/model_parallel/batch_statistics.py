@@ -27,7 +27,9 @@ class BatchStatistics:
         self._dtype, self._context = x.dtype, x.context
         self._constants = _constants(x.shape[axis], self._dtype, self._context)
         self._own_epsilon = epsilon or 1e-30
-        with mx.autograd.train_mode():
+        # Not by train_mode(), whose end would be taken for that of the whole pass.
+        was_training = mx.autograd.set_training(True)
+        try:
             # The backward pass reads this form of x, which the script cannot change meanwhile.
             self._standardized, *moments = mx.nd.BatchNorm(
                 x,
@@ -37,6 +39,8 @@ class BatchStatistics:
                 output_mean_var=True,
                 axis=axis,
             )
+        finally:
+            mx.autograd.set_training(was_training)
         self._own_mean, self._own_inverse_std = map(_on_host, moments)
 
     def combine(self, count: int, own_devices: int) -> tuple[NDArray, NDArray]:

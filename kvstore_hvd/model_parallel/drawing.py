@@ -16,7 +16,7 @@ from mxnet.gluon import Parameter
 from mxnet.initializer import Initializer
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import mxcompat
+from kvstore_hvd import mxcompat, randomness
 from kvstore_hvd.comm.coalesced import broadcast_arrays
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.comm.scratch import HostArray
@@ -81,7 +81,8 @@ def draw_part(group: Group, parameter: Parameter, init: Init, default_init: Init
 
 def _initialize(parameter: Parameter, array: NDArray, init: Init, default_init: Init) -> None:
     description = mx.init.InitDesc(parameter.name, {"__init__": init})
-    mx.init.create(default_init)(description, mxcompat.in_gluon_class(array))
+    with randomness.initializing():
+        mx.init.create(default_init)(description, mxcompat.in_gluon_class(array))
 
 
 def _by_element(

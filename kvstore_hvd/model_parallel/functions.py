@@ -18,7 +18,6 @@ from collections.abc import Sequence
 from typing import Callable
 
 import mxnet as mx
-import numpy as np
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
@@ -26,6 +25,7 @@ from kvstore_hvd.comm.arrays import dtype_name, empty_like, empty_shapes
 from kvstore_hvd.comm.blocking import gather_unchecked, reduce_unchecked
 from kvstore_hvd.comm.collectives import agree_on_rows
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.model_parallel import slice_noise
 from kvstore_hvd.mxcompat import custom_functions
 from kvstore_hvd.mxcompat.autograd import needs_gradient
 from kvstore_hvd.mxcompat.c_api import LIB
@@ -165,6 +165,7 @@ def share(group: Group, x: NDArray) -> NDArray:
 
 
 def add_parts(group: Group, x: NDArray) -> NDArray:
+    slice_noise.note_whole(group)
     return _apply(group, x, _summed(group), _unchanged)
 
 
@@ -184,6 +185,7 @@ def allgather(group: Group, value: NDArray) -> NDArray:
 
 
 def gather(group: Group, x: NDArray, axis: int, spans: list[Span] | None = None) -> NDArray:
+    slice_noise.note_whole(group)
     spans = spans or end_to_end(group.gather_counts(x.shape[axis]))
     return _apply(group, x, _joined(group, axis, spans), _cut(group, axis, spans))
 
@@ -200,14 +202,13 @@ def check_shared(group: Group, x: NDArray) -> None:
     number = group.next_number("shared input")
     if group.size == 1 or (number >= 32 and number % 97):
         return
-    flat = padded(x).reshape(-1)
-    sample = mx.nd.slice_axis(flat, 0, 0, min(flat.size, 1024)).asnumpy().astype("float64")
-    (shape, first), *others = group.gather_objects((x.shape, np.nan_to_num(sample)))
-    for rank, (other_shape, other) in zip(group.ranks[1:], others):
-        if other_shape != shape or np.abs(other - first).max() > 1e-3 * np.abs(first).max():
+    first, *others = group.gather_objects(slice_noise.sample(x))
+    for rank, other in zip(group.ranks[1:], others):
+        if slice_noise.differ(first, other):
             raise ValueError(
                 f"Ranks {group.ranks[0]} and {rank} gave a sliced layer different inputs. Ranks "
                 "that share a layer need the same batch, the same weights in the layers before it "
                 "(make the Trainer first) and, for dropout, the same seed: shard and seed by "
-                "mesh.data.rank."
+                "mesh.data.rank. Between a ColumnDense and its RowDense each rank draws its own "
+                "noise, so add noise to a whole array before or after them, or by a Dropout block."
             )

@@ -6,7 +6,8 @@ import numbers
 
 import numpy as np
 
-from kvstore_hvd.comm import handshake, job, seeds
+from kvstore_hvd import randomness
+from kvstore_hvd.comm import handshake, job
 from kvstore_hvd.store import Horovod, derive, internals
 
 
@@ -25,8 +26,7 @@ class Mesh:
         pipeline: int = 1,
         kvstore: Horovod | None = None,
     ) -> None:
-        with seeds.default.postponed():
-            self.world = Horovod() if kvstore is None else kvstore
+        self.world = Horovod() if kvstore is None else kvstore
         everyone = internals(self.world).group
         for name, size in (("data", data), ("tensor", tensor), ("pipeline", pipeline)):
             if not (isinstance(size, numbers.Integral) and size > 0) and (name, size) != _UNSET:
@@ -43,7 +43,8 @@ class Mesh:
         p, d, t = np.unravel_index(everyone.rank, grid.shape)
         lines = [tuple(line.tolist()) for line in (grid[p, :, t], grid[p, d, :], grid[:, d, t])]
         job.current().add_groups("Mesh()", lines)
-        seeds.default.draw_apart(tuple(grid[:, d, :].ravel().tolist()))
+        if everyone.size > 1:
+            randomness.draw_as_one(grid[:, d, :].ravel().tolist())
         stores = [derive(self.world, job.current().group(line)) for line in lines]
         self.data, self.tensor, self.pipeline = stores
         internals(self.data).model_group = everyone

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import importlib
 from collections.abc import Iterator
+from typing import Any
 
 import mxnet as mx
 import numpy as np
@@ -19,6 +20,13 @@ if MXNET_2:
 
 # Every backward pass goes through this function, which a hook of ours replaces in the library.
 BACKWARD = LIB.MXAutogradBackwardEx
+# What `record`, `pause`, `train_mode` and `predict_mode` return.
+SCOPE = mx.autograd._RecordingStateScope
+
+
+def ends_training(scope: Any) -> bool:
+    """Whether leaving this scope ends a forward pass in training mode."""
+    return bool(scope._enter_train_mode and (scope._enter_is_record or not scope._prev_train_mode))
 
 
 @contextlib.contextmanager

@@ -56,6 +56,11 @@ def own_attributes(block: Block) -> dict[str, Any]:
     return {name: value for name, value in vars(block).items() if name not in _FIELDS}
 
 
+def attributes(block: Block) -> dict[str, Any]:
+    """All but those that every HybridBlock has."""
+    return {name: value for name, value in vars(block).items() if name not in _FIELDS}
+
+
 def zero_grad_owner() -> type | None:
     """The class besides Block whose `zero_grad` goes through `list_grad`."""
     return None if MXNET_2 else gluon.ParameterDict

@@ -1,7 +1,9 @@
-"""In MXNet 1.9, cuDNN's dropout takes its seed once, and ignores `mx.random.seed`."""
+"""In MXNet 1.9, cuDNN's dropout ignores `mx.random.seed`. It takes its seed once, from the C
+library's `rand()`, which gives every process the same numbers."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Iterable
 from typing import Any, Callable
@@ -15,8 +17,18 @@ from kvstore_hvd.mxcompat.version import MXNET_2
 @functools.cache
 def avoid_cudnn() -> None:
     """Makes dropout use MXNet's own kernel, for when masks must follow from a seed."""
-    if not MXNET_2 and mx.runtime.Features().is_enabled("CUDNN"):
+    if _is_affected():
         switch_cudnn_off()
+
+
+def seed_cudnn(stream: int) -> None:
+    """For the dropout inside a recurrent layer, which has no other kernel."""
+    if _is_affected():
+        ctypes.CDLL(None).srand(stream + 1)  # a process begins with 1
+
+
+def _is_affected() -> bool:
+    return not MXNET_2 and mx.runtime.Features().is_enabled("CUDNN")
 
 
 def switch_cudnn_off() -> None:

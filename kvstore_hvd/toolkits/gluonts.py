@@ -14,7 +14,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 from tqdm import tqdm
 
-from kvstore_hvd.checkpoint import randomness
+from kvstore_hvd import randomness
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.frontends import registry
 from kvstore_hvd.frontends.wrapping import Method, wrap

@@ -9,18 +9,13 @@ from __future__ import annotations
 
 import collections
 import functools
-import pickle
-import random
-import zlib
 from collections.abc import Iterator
 
-import numpy as np
 from mxnet.gluon.data import BatchSampler, DataLoader
 
-from kvstore_hvd.comm.seeds import seed_thread
+from kvstore_hvd import randomness
 from kvstore_hvd.frontends.wrapping import Method, wrap
 from kvstore_hvd.mxcompat import loaders
-from kvstore_hvd.mxcompat.generators import cpu_generators
 from kvstore_hvd.training import sampler as samplers
 from kvstore_hvd.training.sampler import DistributedSampler, Moves
 
@@ -91,15 +86,10 @@ def _queue(prefetcher: object) -> collections.deque[Moves]:
 def _scripts_seeds(sampler: DistributedSampler) -> list[int]:
     """A digest of each generator, so that the script's own seeds reach the workers."""
     if not (seeds := samplers.worker_seeds(sampler)):
-        states = np.concatenate(cpu_generators()), np.random.get_state(), random.getstate()
-        seeds += [zlib.crc32(pickle.dumps(state)) for state in states]
+        seeds += randomness.digests()
     return seeds
 
 
 def _seeded(seeds: list[int], place: tuple[int, ...], load: Method, *arguments: object) -> object:
-    sequences = [np.random.SeedSequence([seed, n, *place]) for n, seed in enumerate(seeds)]
-    for_mxnet, for_numpy, for_python = (one.generate_state(1).item() for one in sequences)
-    seed_thread(for_mxnet >> 1)
-    np.random.seed(for_numpy)
-    random.seed(for_python)
+    randomness.seed_worker(seeds, place)
     return load(*arguments)

@@ -1,6 +1,6 @@
 """No rank drifts without a word."""
 
-import warnings
+import contextlib
 
 import mxnet as mx
 import numpy as np
@@ -59,8 +59,8 @@ def test_a_body_that_no_trainer_holds(kv, recorded, same):
         for layer in net[0], net[1]:
             layer.weight.set_data(array(np.full(layer.weight.shape, 0.1)))
     trainer = side.trainer(net[2])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    refused = pytest.raises(ValueError, match="No Trainer holds the parameter")
+    with contextlib.nullcontext() if same else refused:
         for x, y in map(side.batch, range(3)):
             with mx.autograd.record() if recorded else mx.autograd.pause():
                 features = net[1](net[0](x))
@@ -68,7 +68,6 @@ def test_a_body_that_no_trainer_holds(kv, recorded, same):
                 loss = (net[2](features) - y) ** 2
             loss.backward()
             trainer.step(1)
-    assert sum("No Trainer holds the parameter" in str(one.message) for one in caught) == (not same)
     assert_identical(kv, weights(net[2]))
 
 

@@ -24,10 +24,9 @@ from mxnet.gluon import nn
 from mxnet.ndarray import register
 
 import kvstore_hvd
-from kvstore_hvd import devices
-from kvstore_hvd.comm import seeds
+from kvstore_hvd import devices, randomness
 from kvstore_hvd.frontends.trainer import replica_of
-from kvstore_hvd.mxcompat import dropout, pickling
+from kvstore_hvd.mxcompat import dropout, generators, pickling
 from kvstore_hvd.params.rows import add_up
 
 pytestmark = pytest.mark.ranks(3)
@@ -39,7 +38,7 @@ def device(kv, monkeypatch):
     monkeypatch.setattr(
         register, "_imperative_invoke", contexts.strict(register._imperative_invoke)
     )
-    monkeypatch.setattr(seeds, "default", seeds.DefaultSeeds())
+    monkeypatch.setattr(randomness, "_process", randomness._Process())
     with mx.cpu(4 + kv.rank) as context:
         yield context
 
@@ -147,15 +146,19 @@ def test_devices_of_ranks_that_draw_alike_get_one_seed(kv, device, monkeypatch):
         given.append((seed, context == device))
         original(seed, context)
 
-    given, original = [], seeds.seed_thread
-    monkeypatch.setattr(seeds, "seed_thread", note)
+    mx.random.seed(2)
+    expected = mx.nd.random.uniform(shape=4).asnumpy()
+    given, original = [], generators.seed
+    monkeypatch.setattr(generators, "seed", note)
     mx.random.seed(1)
     sequence(kvstore_hvd.nn.ColumnDense(6, in_units=2, kvstore=kv)).initialize()
     assert [on_device for _, on_device in given] == [True]
-    mx.random.seed(2)
     mx.random.seed(3, device)  # the script's own choice for the device stays
-    assert given[1:] == [(2, True)]
+    mx.random.seed(2)
+    assert [on_device for _, on_device in given] == [True, True]
     assert kv.allgather_object(given) == [given] * 3
+    # MXNet seeds the CPU along with any device, and that has been undone.
+    assert mx.nd.random.uniform(shape=4).asnumpy().tolist() == expected.tolist()
 
 
 @only_mxnet_1

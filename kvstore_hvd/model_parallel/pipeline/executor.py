@@ -11,12 +11,11 @@ from mxnet.context import Context
 from mxnet.gluon import Block, Parameter
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import devices, mxcompat
+from kvstore_hvd import mxcompat
 from kvstore_hvd.comm.arrays import dtype_name
 from kvstore_hvd.model_parallel.functions import on_tape
 from kvstore_hvd.model_parallel.pipeline.link import Layout, Link, layout_of
-from kvstore_hvd.mxcompat import dropout
-from kvstore_hvd.mxcompat.blocks import descendants
+from kvstore_hvd.model_parallel.recomputation import Recomputation
 from kvstore_hvd.native import clock
 from kvstore_hvd.plans.schedules import Action
 
@@ -38,8 +37,9 @@ class _InFlight:
     """A microbatch between its two passes through a stage."""
 
     inputs: Arrays
-    outputs: Arrays | None  # None if they are to be computed again
+    outputs: Arrays  # none if they are to be computed again
     gradient_layout: Layout
+    recomputation: Recomputation | None
 
 
 class Executor:
@@ -55,8 +55,7 @@ class Executor:
     ) -> None:
         self.results: dict[int, Arrays] = {}  # of the last stage, by microbatch
         self._stages, self._compute, self._inputs, self._context = stages, compute, inputs, context
-        self._in_flight: dict[Action, _InFlight] = {}  # by the forward pass, as are the seeds
-        self._seeds: dict[Action, int] = {}
+        self._in_flight: dict[Action, _InFlight] = {}  # by the forward pass
         self._running: Arrays = []
 
     def predict(self, actions: Sequence[Action]) -> None:
@@ -66,42 +65,37 @@ class Executor:
                 self._send(action, self._run(action, inputs))
         self._flush()
 
-    def train(self, actions: Sequence[Action], recompute: bool) -> None:
-        if recompute:
-            # MXNet cannot save its generator's state, so a pass that is repeated gets a seed.
-            if devices.is_gpu(self._context):
-                dropout.avoid_cudnn()
-                blocks = [block for stage in self._stages.values() for block in stage.blocks]
-                inner = (one for block in blocks for one in descendants(block).values())
-                dropout.refuse_recurrent(inner, "recompute=True")
-            passes = _forward_passes(actions)
-            seeds = (
-                mx.nd.random.randint(0, 2**31 - 1, len(passes) + 1, ctx=mx.cpu()).asnumpy().tolist()
-            )
-            self._seeds = dict(zip(passes, seeds))
+    def train(self, actions: Sequence[Action], recompute: bool, loss: object = None) -> None:
         for action, following in zip(actions, [*actions[1:], None]):
             if action.kind == "forward":
                 due_next = following == action._replace(kind="backward")
-                self._forward(action, keep_graph=due_next or not recompute)
+                self._forward(action, recompute and not due_next, loss)
             else:
                 self._backward(action._replace(kind="forward"))
         self._flush()
-        if recompute:
-            mx.random.seed(seeds[-1])
 
-    def _forward(self, action: Action, keep_graph: bool) -> None:
-        inputs = self._receive(action)
-        outputs = (self._record if keep_graph else self._run_without_graph)(action, inputs)
+    def _forward(self, action: Action, recompute: bool, loss: object) -> None:
+        stage, inputs = self._stages[action.stage], self._receive(action)
+        blocks = list(stage.blocks)
+        if isinstance(loss, Block) and not stage.downstream:
+            blocks.append(loss)
+        recomputation = Recomputation(blocks) if recompute else None
+        outputs = self._record(action, inputs)
         layout = layout_of(_floats(outputs))
-        self._in_flight[action] = _InFlight(inputs, outputs if keep_graph else None, layout)
+        if recomputation and recomputation.is_possible():
+            outputs = [array.detach() for array in outputs]
+            self._in_flight[action] = _InFlight(inputs, [], layout, recomputation)
+        else:
+            self._in_flight[action] = _InFlight(inputs, outputs, layout, None)
         self._send(action, outputs)
 
     def _backward(self, forward: Action) -> None:
         stage, kept = self._stages[forward.stage], self._in_flight.pop(forward)
         outputs, head_gradients = kept.outputs, None
-        if outputs is None:
+        if kept.recomputation:
             self._finish_previous()
-            outputs = self._record(forward, kept.inputs)
+            with kept.recomputation.again():
+                outputs = self._record(forward, kept.inputs)
         if stage.downstream:
             name = f"the gradient of {_input_name(forward.stage + 1, forward.microbatch)}"
             head_gradients = stage.downstream.receive(name, kept.gradient_layout, self._context)
@@ -132,26 +126,9 @@ class Executor:
         if self._stages[action.stage].upstream:
             for array in _floats(inputs):
                 array.attach_grad()
-        if self._seeds:
-            mx.random.seed(self._seeds[action])
         with mx.autograd.record():
             # A backward pass refuses an output that no variable has gone into, such as a mask.
             return [on_tape(array) for array in self._run(action, inputs)]
-
-    def _run_without_graph(self, action: Action, inputs: Arrays) -> Arrays:
-        """A training pass that keeps nothing, not even BatchNorm's new running statistics."""
-        parameters = self._stages[action.stage].parameters
-        fixed = [p for p in parameters if not mxcompat.is_differentiable(p)]
-        if any(map(mxcompat.deferred_init, fixed)):
-            with mx.autograd.pause():
-                self._run(action, inputs)
-        before = [(array, array.copy()) for p in fixed for array in mxcompat.data_of(p)]
-        mx.random.seed(self._seeds[action])
-        with mx.autograd.pause(train_mode=True):
-            outputs = self._run(action, inputs)
-            for array, saved in before:
-                saved.copyto(array)
-        return outputs
 
     def _receive(self, action: Action) -> Arrays:
         inputs = self._inputs[action.microbatch]

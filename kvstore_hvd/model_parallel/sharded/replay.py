@@ -15,7 +15,7 @@ import numpy as np
 from mxnet.gluon import Block, Parameter
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.comm import seeds
+from kvstore_hvd.mxcompat import generators as seeds
 from kvstore_hvd.mxcompat.autograd import needs_gradient
 from kvstore_hvd.mxcompat.blocks import has_hooks, own_attributes
 from kvstore_hvd.optim.state import arrays_of
@@ -68,7 +68,7 @@ class Replay:
     def first(self, run: Callable[[], Result]) -> tuple[Result, bool]:
         """Runs on the units' thread. Also says whether it has drawn without a seed of its own."""
         untouched = _first_draws(mx.current_context())
-        seeds.seed_thread(self._seed)
+        seeds.seed(self._seed)
         return run(), not self._seed and _draws() != untouched
 
     def undo(self) -> None:
@@ -80,7 +80,7 @@ class Replay:
         now = self._copies(), (np.random.get_state(), random.getstate())
         self.undo()
         if self._seed:
-            seeds.seed_thread(self._seed)
+            seeds.seed(self._seed)
         try:
             yield
         finally:
@@ -106,7 +106,7 @@ def _draws() -> list[list[float]]:
 
 @functools.cache
 def _first_draws(_context: mx.Context) -> list[list[float]]:
-    seeds.seed_thread(0)
+    seeds.seed(0)
     return _draws()
 
 

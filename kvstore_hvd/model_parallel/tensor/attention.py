@@ -10,7 +10,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 from numpy.typing import DTypeLike
 
-from kvstore_hvd import mxcompat
+from kvstore_hvd import mxcompat, randomness
 from kvstore_hvd.model_parallel import functions
 from kvstore_hvd.model_parallel.block import CommunicatingBlock, group_of
 from kvstore_hvd.model_parallel.tensor.dense import ColumnDense, RowDense, leave_sharing_to_caller
@@ -95,11 +95,9 @@ class MultiHeadAttention(CommunicatingBlock):
 
     @mxcompat.untracked()
     def _dropout_mask(self, weights: NDArray) -> NDArray:
-        """Each head has a stream of its own, so the mask is the same however the heads are sliced.
-        MXNet gives only the seed: masks of different sizes would put its generators out of step."""
-        seed = int(mx.nd.random.randint(0, 2**31 - 1, 1, ctx=mx.cpu()).asscalar())
+        """The same however the heads are sliced."""
         shape = (len(weights) // len(self._own_heads), *weights.shape[1:])
-        streams = (np.random.default_rng([seed, head]) for head in self._own_heads)
+        streams = randomness.for_parts(self._own_heads)
         kept = np.stack([one.random(shape, np.float32) >= self._dropout for one in streams], 1)
         mask = mx.nd.array(kept.view("uint8").reshape(weights.shape), weights.context, "uint8")
         return mask.astype(weights.dtype) / (1 - self._dropout)

@@ -15,7 +15,7 @@ from mxnet.ndarray import NDArray
 from numpy.typing import DTypeLike
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.model_parallel import functions
+from kvstore_hvd.model_parallel import functions, slice_noise
 from kvstore_hvd.model_parallel.block import CommunicatingBlock, group_of, value
 from kvstore_hvd.model_parallel.tensor.sliced_parameter import SlicedParameter
 from kvstore_hvd.mxcompat.parameters import Init
@@ -104,11 +104,16 @@ class ColumnDense(_SlicedDense):
     def _compute(self, x: NDArray) -> NDArray:
         x = functions.share(self._group, x) if self._shares_input else x
         own = self._activate(self._multiply(x, self.bias))
-        return functions.gather(self._group, own, -1, self.weight.spans) if self._gather else own
+        if self._gather:
+            return functions.gather(self._group, own, -1, self.weight.spans)
+        if self._shares_input:
+            slice_noise.note_slice(self._group, own)
+        return own
 
 
 def leave_sharing_to_caller(layer: ColumnDense) -> None:
-    """Attention shares one input among three layers, so that its gradient is summed once."""
+    """Attention shares one input among three layers, so that its gradient is summed once. It
+    also sees to the noise on their slices."""
     layer._shares_input = False  # noqa: SLF001
 
 

@@ -8,8 +8,8 @@ from typing import Any, cast
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import mxcompat
-from kvstore_hvd.comm import handshake, pickling, seeds
+from kvstore_hvd import mxcompat, randomness
+from kvstore_hvd.comm import handshake, pickling
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.model_parallel import drawing
 from kvstore_hvd.model_parallel.functions import join_slices
@@ -57,7 +57,7 @@ class SlicedParameter(PartialParameter):
         self, name: str, group: Group, axis: int, shape: Shape, unit: int = 1, **options: Any
     ) -> None:
         super().__init__(name, shape=(0,) * len(shape), allow_deferred_init=True, **options)
-        seeds.default.draw_alike(group.ranks)
+        randomness.share_batches(group.ranks)
         self._group, self._axis = group, axis
         place(self, Sliced((0,) * len(shape), parts=group, name=name, axis=axis, unit=unit))
         set_whole_shape(self, shape)

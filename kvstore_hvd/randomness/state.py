@@ -1,0 +1,95 @@
+"""The global generators of MXNet, NumPy and Python, taken as one."""
+
+from __future__ import annotations
+
+import pickle
+import random
+import zlib
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvstore_hvd.mxcompat import generators
+from kvstore_hvd.mxcompat.generators import WORDS
+
+LIBRARIES = ("mxnet", "numpy", "python")
+
+
+class State(NamedTuple):
+    """A copy of what the generators hold."""
+
+    mxnet: np.ndarray
+    numpy: Any
+    python: Any
+
+    @classmethod
+    def read(cls) -> State:
+        return cls(generators.read(), np.random.get_state(), random.getstate())
+
+    def write(self) -> None:
+        generators.write(self.mxnet)
+        np.random.set_state(self.numpy)
+        random.setstate(self.python)
+
+    def digests(self, salt: str = "") -> list[int]:
+        """A number for each library, which is the same on ranks whose generators are."""
+        parts = self.mxnet.tobytes(), pickle.dumps(self.numpy), pickle.dumps(self.python)
+        return [zlib.crc32(part, zlib.crc32(salt.encode())) for part in parts]
+
+    def branch(self, salt: str) -> State:
+        """New generators, whose numbers follow from this state and the salt, and repeat none."""
+        for_mxnet, for_numpy, for_python = self.digests(salt)
+        seeds = np.random.SeedSequence(for_mxnet).generate_state(len(self.mxnet))
+        numpy = np.random.RandomState(for_numpy).get_state()
+        return State(_seeded(seeds), numpy, random.Random(for_python).getstate())
+
+    def pack(self) -> dict[str, Any]:
+        """A small model uses few of MXNet's generators, and the rest follow from their seeds."""
+        seeds = self.mxnet[:, 0].copy()
+        (used,) = (self.mxnet != _seeded(seeds)).any(axis=1).nonzero()
+        version, words, gauss = self.python
+        return {
+            "mxnet": (seeds, used, self.mxnet[used]),
+            "numpy": self.numpy,
+            "python": (version, np.array(words, "uint32"), gauss),
+        }
+
+    @classmethod
+    def unpack(cls, packed: dict[str, Any]) -> State:
+        seeds, used, their_rows = packed["mxnet"]
+        rows = _seeded(seeds)
+        rows[used] = their_rows
+        version, words, gauss = packed["python"]
+        return cls(rows, packed["numpy"], (version, tuple(words.tolist()), gauss))
+
+
+class Stream:
+    """Generators that wait beside the global ones, and take their place for a while."""
+
+    def __init__(self, state: State) -> None:
+        self._mxnet = generators.Spare(state.mxnet)
+        self._numpy, self._python = state.numpy, state.python
+
+    def read(self) -> State:
+        return State(self._mxnet.read(), self._numpy, self._python)
+
+    def swap(self, libraries: Collection[str] = LIBRARIES) -> None:
+        """Changes places with the global generators. A second call changes back."""
+        if "mxnet" in libraries:
+            self._mxnet.swap()
+        if "numpy" in libraries:
+            waiting, self._numpy = self._numpy, np.random.get_state()
+            np.random.set_state(waiting)
+        if "python" in libraries:
+            waiting, self._python = self._python, random.getstate()
+            random.setstate(waiting)
+
+
+def _seeded(seeds: np.ndarray) -> np.ndarray:
+    """The Mersenne Twister's states right after seeding."""
+    words = np.full((WORDS + 1, len(seeds)), WORDS, "uint32")
+    words[0] = seeds
+    for n in range(1, WORDS):
+        words[n] = 1812433253 * (words[n - 1] ^ words[n - 1] >> 30) + n
+    return words.T
