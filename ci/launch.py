@@ -17,6 +17,8 @@ ROOT = Path(__file__).resolve().parent.parent
 PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 JOB_PATH = os.pathsep.join(str(ROOT / folder) for folder in ("tests", "tests/jobs"))
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+# For a bare job, which has no variable that keeps MPI to this host.
+LOCAL_MPIRUN = [*MPIRUN, "--mca", "btl_tcp_if_include", "lo"]
 
 
 class Job(NamedTuple):

@@ -1,13 +1,15 @@
-"""The examples, launched as a user would launch them."""
+"""The examples, launched as a newcomer would: in new processes, and with no variable set."""
 
 import re
 
 import pytest
-from launch import launch, run
+from launch import LOCAL_MPIRUN, ROOT, run
+from ranks.test_parallel_gpt2 import command, publish
 
 
 def digits(ranks, *flags):
-    output = run("horovodrun", "-np", ranks, "python", "examples/digits.py", *flags).check()
+    script = "python", "examples/digits.py", *flags
+    output = run("horovodrun", "-np", ranks, *script, bare=True).check()
     return float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]), output
 
 
@@ -24,8 +26,9 @@ def test_digits_resumes_on_another_number_of_ranks(tmp_path):
     assert accuracy > 90
 
 
-def losses(ranks, script, *flags):
-    output = launch(ranks, f"examples/{script}.py", *flags).check()
+def losses(ranks, name, *flags, cwd=ROOT):
+    script = "python", ROOT / "examples" / f"{name}.py", *flags
+    output = run(*LOCAL_MPIRUN, "-np", ranks, *script, cwd=cwd, bare=True).check()
     return [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
 
 
@@ -36,10 +39,22 @@ def test_word_embeddings_learn_as_in_one_process():
 
 
 @pytest.mark.once
-def test_the_recommender_learns_as_in_one_process():
-    alone, together = (losses(ranks, "recommender", "--steps", 100) for ranks in (1, 2))
+def test_the_recommender_learns_as_in_one_process_and_resumes(tmp_path):
+    alone = losses(1, "recommender", "--steps", 100)
+    first, second = (
+        losses(2, "recommender", "--steps", steps, "--checkpoint", tmp_path) for steps in (50, 100)
+    )
     assert alone[1] < alone[0]
-    assert together == pytest.approx(alone, 1e-3)
+    assert first + second == pytest.approx(alone, 1e-3)
+
+
+@pytest.mark.once
+def test_gpt2_is_fine_tuned(tmp_path):
+    publish(tmp_path)
+    flags = command("--shard weights --steps 20")
+    found = losses(2, "gpt2/finetune", *flags, cwd=tmp_path)
+    assert found[-1] < 0.8 * found[0]
+    assert (tmp_path / "gpt2.params").exists()
 
 
 @pytest.mark.once

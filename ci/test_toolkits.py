@@ -18,7 +18,8 @@ EXAMPLES = ROOT / "examples" / "toolkits"
 def python(*arguments, cwd, ranks=0):
     launcher = "horovodrun", "-np", ranks, "kvstore-hvd", "run", "--replace", "device"
     env = {"PYTHONPATH": os.pathsep.join([os.environ["TOOLKITS"], str(EXAMPLES)])}
-    return run(*(launcher if ranks else [sys.executable]), *arguments, cwd=cwd, env=env).check()
+    command = *(launcher if ranks else [sys.executable]), *arguments
+    return run(*command, cwd=cwd, env=env, bare=True).check()
 
 
 def test_gluonts_stays_in_step_through_all_its_decisions(tmp_path):

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 
-from ci.launch import MPIRUN, ROOT, Running
+from ci.launch import LOCAL_MPIRUN, ROOT, Running
 from zoo.table import MODELS, MODES, TOOLKITS, TRIALS
 
 MODELS_IN_A_JOB = 4
@@ -56,10 +56,9 @@ def choose(arguments):
 
 def run_job(phase, trials, folder, arguments):
     """Returns how many trials passed, and what else the job printed if it failed."""
-    command = [*MPIRUN, "--mca", "btl_tcp_if_include", "lo", "-np", arguments.ranks]
-    command += [sys.executable, "-m", "zoo.rank", phase, folder, *trials]
+    command = [*LOCAL_MPIRUN, "-np", arguments.ranks, sys.executable, "-m", "zoo.rank"]
     passed, output, last = 0, "", time.monotonic()
-    with Running(*command, cwd=ROOT / "tests", bare=True) as job:
+    with Running(*command, phase, folder, *trials, cwd=ROOT / "tests", bare=True) as job:
         while True:
             running = job.is_running()
             output += job.new_output()

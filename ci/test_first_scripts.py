@@ -1,0 +1,47 @@
+"""The README's and the tutorial's scripts, put together and launched as those pages say."""
+
+import re
+
+import mxnet as mx
+import numpy as np
+import pytest
+from launch import ROOT, run
+from ranks.test_docs import SAMPLE
+
+
+def samples(page):
+    return SAMPLE.findall((ROOT / page).read_text())
+
+
+def on_two_ranks(script, folder):
+    (folder / "train.py").write_text(script)
+    output = run("horovodrun", "-np", 2, "python", "train.py", cwd=folder, bare=True).check()
+    assert "UserWarning" not in output, output
+    return output
+
+
+@pytest.mark.once
+def test_the_readme(tmp_path):
+    output = on_two_ranks(samples("README.md")[0], tmp_path)
+    weights = dict(re.findall(r"rank (\d): \[\[(.*?)\]\]", output))
+    assert weights["0"] == weights["1"]
+    assert np.array(weights["0"].split(), float) == pytest.approx([1, 1, 1, 1], 0.01)
+
+
+def test_the_tutorial_goes_on_where_it_was_stopped(tmp_path):
+    def losses(script):
+        return re.findall(r"Epoch (\d+): loss (\S+)", on_two_ranks(script, tmp_path))
+
+    start, _, two_ranks, saving = samples("docs/tutorial.md")
+    unstopped = losses(start + two_ranks)
+    resuming = start + "".join(two_ranks.splitlines(keepends=True)[:-2]) + saving
+    first = losses(resuming + "    if epoch == 2:\n        break\n")
+    second = losses(resuming)
+    assert (len(unstopped), len(first), len(second)) == (5, 3, 7)
+    assert (first + second)[:5] == unstopped
+    assert float(second[-1][1]) < float(first[0][1]) / 2
+
+    run("kvstore-hvd", "export", "run", "model.params", cwd=tmp_path, bare=True).check()
+    net = mx.gluon.nn.Dense(4)
+    net.load_parameters(str(tmp_path / "model.params"))
+    assert net.weight.data().asnumpy().argmax(1).tolist() == [0, 1, 2, 3]
