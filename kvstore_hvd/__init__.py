@@ -34,6 +34,7 @@ else:
     from kvstore_hvd import checkpoint, nn
     from kvstore_hvd.frontends import hooks as _hooks
     from kvstore_hvd.frontends import initializers as _initializers
+    from kvstore_hvd.model_parallel import clipping as _clipping
     from kvstore_hvd.model_parallel.broadcast import broadcast_parameters
     from kvstore_hvd.model_parallel.mesh import Mesh
     from kvstore_hvd.model_parallel.pipeline.pipeline import Pipeline
@@ -51,6 +52,7 @@ else:
 
     _initializers.install()
     _hooks.install()
+    _clipping.install()
     _loading.install()
     _workers.install()
     _metric_records.install()

@@ -253,3 +253,26 @@ import gc; gc.collect()
 """
     output = launch(2, "-c", code, env={"MXNET_ENGINE_TYPE": "NaiveEngine"}).check()
     assert output.count("ends with replicas that differ: '2.bias' on rank 1 differs") == 1
+
+
+@pytest.mark.once
+def test_drift_fails_the_job_even_if_its_model_is_gone_or_has_been_loaded_since():
+    code = """
+import gc, mxnet as mx
+from kit import Side, array, mlp
+def main(side):
+    net = side.start(mlp())
+    trainer, bias = side.trainer(net._collect_params_with_prefix()), net[2].bias.data()
+    for step in range(4):
+        side.backward(net, step)
+        bias += side.kv.rank * (step == 3)
+        trainer.step(1)
+    net[2].bias.set_data(array([0]))
+main(Side(mx.kv.create("horovod")))
+gc.collect()
+print("trained")
+"""
+    job = launch(2, "-c", code)
+    assert job.status
+    assert "trained" in job.output
+    assert "drifted apart: '2.bias' on rank 1 differs" in job.output

@@ -23,7 +23,8 @@ from kvstore_hvd.comm.group import Group
 from kvstore_hvd.plans.stalls import HANDSHAKE, name_ranks, remedy
 
 Facts = dict[str, Any]
-_NUMBERS = 5
+Numbers = Sequence[float]
+_NUMBERS = 7
 
 
 class Digested(Facts):
@@ -45,6 +46,7 @@ class Note(NamedTuple):
     service: str | None = None  # makes the note a request, with `facts` as its content
     hints: Facts | None = None  # like facts, but a script might mean them to differ
     order: Any = None  # what a follower needs to take part; None if it cannot
+    waits: bool = False  # marks a request that is served only once no rank has one of another kind
 
 
 class Outcome(NamedTuple):
@@ -64,13 +66,13 @@ def meet(group: Group, what: str, **facts: object) -> None:
 def attend(
     group: Group,
     note: Callable[[], Note],
-    numbers: Sequence[float] = (),
+    numbers: Numbers | Callable[[], Numbers] = (),
     meanwhile: Callable[[], None] | None = None,
 ) -> Outcome:
-    """Like `meet`, and sums `numbers`. The note is written anew after each request served."""
+    """Like `meet`, and sums `numbers`. Functions are asked anew after each request served."""
     while True:
         own = note()
-        sums, notes = _exchange(group, own, numbers, meanwhile)
+        sums, notes = _exchange(group, own, numbers() if callable(numbers) else numbers, meanwhile)
         if notes is None:
             return Outcome(sums, own)
         if not _serve(group, notes):
@@ -94,11 +96,14 @@ def offer(group: Group, service: str, method: Callable[[dict[int, Facts]], None]
     group.services[service] = weakref.WeakMethod(method)
 
 
-def request(group: Group, what: str, service: str, content: Facts) -> None:
-    """Has all ranks run a service, in whichever handshake they come to next."""
-    note = Note(what, content, service)
-    notes = _exchange(group, note, ())[1]
-    _serve(group, notes or dict.fromkeys(range(group.size), note))
+def request(group: Group, what: str, service: str, content: Facts, waits: bool = False) -> None:
+    """Has all ranks run a service, in whichever handshake they come to next. If it `waits`, ranks
+    that are busy with other requests first get as far as this one, or as a collective call."""
+    note = Note(what, content, service, waits=waits)
+    while True:
+        notes = _exchange(group, note, ())[1] or dict.fromkeys(range(group.size), note)
+        if service in _serve(group, notes):
+            return
 
 
 @contextlib.contextmanager
@@ -117,7 +122,7 @@ def failing_together(group: Group) -> Iterator[None]:
 def _exchange(
     group: Group,
     note: Note | None,
-    numbers: Sequence[float],
+    numbers: Numbers,
     meanwhile: Callable[[], None] | None = None,
 ) -> tuple[np.ndarray, dict[int, Note] | None]:
     """The sums, and the notes of the ranks that have one unless all have the same."""
@@ -131,15 +136,17 @@ def _exchange(
     return sums, {r: n for r, n in enumerate(group.gather_objects(note)) if n}
 
 
-def _serve(group: Group, notes: dict[int, Note]) -> bool:
-    services = sorted({note.service for note in notes.values() if note.service})
+def _serve(group: Group, notes: dict[int, Note]) -> list[str]:
+    """Returns the services that have run."""
+    urgent = [note for note in notes.values() if note.service and not note.waits]
+    services = sorted({note.service for note in urgent or notes.values() if note.service})
     for service in services:
         requests = {rank: note for rank, note in notes.items() if note.service == service}
         method = group.services.get(service, lambda: None)()
         if method is None:
             raise RuntimeError(_different_calls(group, notes))
         method({rank: note.facts for rank, note in requests.items()})
-    return bool(services)
+    return services
 
 
 def _settle(group: Group, sums: np.ndarray, notes: dict[int, Note]) -> Outcome:

@@ -35,7 +35,7 @@ class DenseSum:
         # A bucket goes to the first of these that takes it.
         choices = self.shared_memory, Allreduce(group, options.average)
         self._reducers: list[Reducer] = [reducer for reducer in choices if reducer]
-        self._scattering: list[Reducer] = [ReduceScatter(group, options.average)]
+        self._scattering = ReduceScatter(group, options.average)
 
     def connect(self) -> None:
         """A collective call, once any rank's arrays have been replaced."""
@@ -55,7 +55,7 @@ class DenseSum:
         started = set(self.started)
         rest = [b for b in self._buckets.all if b not in started and not keys.isdisjoint(b.keys)]
         members: list[list[Gradient]] = []
-        for reducer in self._scattering if scatter else self._reducers:
+        for reducer in [self._scattering] if scatter else self._reducers:
             taken = list(filter(reducer.takes, rest))
             rest = [] if len(taken) == len(rest) else [b for b in rest if not reducer.takes(b)]
             if taken and (reducer.starts_early or not early):
@@ -66,6 +66,10 @@ class DenseSum:
                 self.started += taken
                 members += own
         return members
+
+    def gather_scattered(self, members: list[list[Gradient]]) -> None:
+        self._scattering.gather(self.started)
+        self._unspread += [devices for devices in members if len(devices) > 1]
 
     def finish(self) -> None:
         """Queues whatever is left, after which every device's gradient is the sum."""

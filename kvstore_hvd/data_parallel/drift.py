@@ -1,50 +1,119 @@
-"""Finds replicas that have come apart where no hook sees it, such as by a write in place."""
+"""Ends a job whose replicas have come apart where no hook sees it, such as by a write in place.
+
+Replicas that get the same updates keep any difference that they once have. So it is enough to
+compare them now and then, to fail early, and once more as the last step left them, to be sure. By
+the end of the job that model may be gone, or hold other weights. So each weight adds its checksum
+to a ledger when it is dropped, and the ranks compare their ledgers at the end.
+"""
 
 from __future__ import annotations
 
-import math
 import weakref
-import zlib
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import mxnet as mx
-import numpy as np
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import messages, mxcompat
+from kvstore_hvd.comm import job
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.params.param import Param, ParamState
+from kvstore_hvd.native.packing import add_checksum, checksum_of
+from kvstore_hvd.params.param import Param
 from kvstore_hvd.plans.stalls import Ranks, name_ranks
 
-_SAMPLE_SIZE = 1 << 16
 _LONGEST_GAP = 1024
-_REMEMBERED_MODELS = 16
 _ADVICE = (
-    "Look for code that writes to it in place on some ranks only, or that draws random numbers."
+    "Look for code that writes to it in place on some ranks only, or that draws random numbers. "
+    "To give one rank other weights after training, use set_data or load_parameters."
 )
 
-Model = tuple[Ranks, str]
+
+class _Entry:
+    """A line of the ledger. Weights of several models may share one, which keeps it short."""
+
+    def __init__(self) -> None:
+        self.label = ""
+        self.trained, self.final = (mx.nd.zeros(1, mx.cpu(), "int64") for _ in range(2))
 
 
-def checksum(param: Param) -> int:
-    return _crc(param.dense_weight())
+class _Watched:
+    """An array that must be the same on some ranks."""
+
+    def __init__(self, ranks: Ranks, place: Hashable, label: str, array: NDArray) -> None:
+        self.ranks, self.place, self.label, self.array = ranks, place, label, array
+        self.before_edits: NDArray | None = None  # the checksum, once the script has replaced it
+
+    @mxcompat.untracked()
+    def enter_in_ledger(self) -> None:
+        if job.running:
+            entry = _ledger.setdefault((self.ranks, self.place), _Entry())
+            entry.label, final = self.label, checksum_of(self.array)
+            add_checksum(final, entry.final)
+            add_checksum(final if self.before_edits is None else self.before_edits, entry.trained)
+
+
+_ledger: dict[tuple[Ranks, Hashable], _Entry] = {}
+_watched: weakref.WeakKeyDictionary[object, tuple[_Watched, weakref.finalize]]
+_watched = weakref.WeakKeyDictionary()
+
+
+def watch(owner: object, ranks: Ranks, key: int, label: str, array: NDArray) -> None:
+    """All of `ranks` must call it for their `owner`s, with the same key."""
+    if owner in _watched and _watched[owner][0].ranks == ranks:
+        _watched[owner][0].array = array
+        return
+    release(owner)
+    if len(ranks) > 1:
+        watched = _Watched(ranks, (key, array.shape), label, array)
+        _watched[owner] = watched, weakref.finalize(owner, watched.enter_in_ledger)
+        _watched[owner][1].atexit = False
+
+
+def release(owner: object) -> None:
+    """From here on the ranks may differ, as when each goes on training by itself."""
+    if owner in _watched:
+        _watched.pop(owner)[1]()
 
 
 @mxcompat.untracked()
-def fingerprint(weight: NDArray) -> int:
-    """A checksum of evenly spaced rows, at a cost that does not grow with a table."""
-    size = math.prod(weight.shape)
-    if size > _SAMPLE_SIZE:
-        numbers = np.arange(0, weight.shape[0], size // _SAMPLE_SIZE)
-        rows = mx.nd.array(numbers, weight.context, "int64")
-        sparse = weight.stype == "row_sparse"
-        weight = mx.nd.sparse.retain(weight, rows).data if sparse else weight.take(rows)
-    return _crc(weight)
+def before_edit(owner: object) -> None:
+    """The script is about to replace the values, perhaps on this rank alone."""
+    if owner in _watched and (watched := _watched[owner][0]).before_edits is None:
+        watched.before_edits = checksum_of(watched.array)
 
 
-def _crc(weight: NDArray) -> int:
-    return zlib.crc32(weight.asnumpy().tobytes()) if all(weight.shape) else 0
+def forget_edit(owner: object) -> None:
+    if owner in _watched:
+        _watched[owner][0].before_edits = None
+
+
+@mxcompat.untracked()
+def fingerprint(array: NDArray) -> int:
+    """A checksum that is small enough to travel as a float. It waits for the array."""
+    return int(checksum_of(array).asscalar()) % 2**48
+
+
+def compare_at_exit(world: Group) -> None:
+    for owner in list(_watched):
+        release(owner)
+    own = {
+        line: (entry.label, entry.trained.asscalar(), entry.final.asscalar())
+        for line, entry in list(_ledger.items())
+    }
+    _ledger.clear()
+    ledgers, edited = world.gather_objects(own), None
+    for line in {line: None for ledger in ledgers for line in ledger}:
+        found = {rank: ledgers[rank][line] for rank in line[0] if line in ledgers[rank]}
+        label = next(iter(found.values()))[0]
+        if text := _difference(label, {rank: one[1] for rank, one in found.items()}):
+            raise RuntimeError(f"The replicas have drifted apart: {text}. {_ADVICE}")
+        edited = edited or _difference(label, {rank: one[2] for rank, one in found.items()})
+    if edited and world.rank == 0:
+        messages.warn(
+            f"The job ends with replicas that differ: {edited}. It was loaded or set after the "
+            "last step. If every rank is to hold one model, load the same weights on all, or call "
+            "kvstore_hvd.broadcast_parameters."
+        )
 
 
 class DriftCheck:
@@ -53,84 +122,41 @@ class DriftCheck:
 
     reads = 0  # of any trained weight, outside a recorded pass
 
-    def __init__(self, group: Group, name: str, params: Sequence[Param]) -> None:
-        self.model: Model = group.ranks, name
-        self.params, self._group = params, group
-        self.warned = group.size == 1
+    def __init__(self, group: Group, params: Sequence[Param]) -> None:
+        self._params, self._group = params, group
         self._reads, self._steps, self._last = DriftCheck.reads, 0, 0
-        _checks[self.model] = self
-        for param in params:
-            forget_edit(param.state)
-            param.state.identity = self.model, param.label
 
     @property
     def suspects(self) -> bool:
         return self._reads != DriftCheck.reads
 
-    def step(self, suspected: bool) -> None:
+    def watch_arrays(self) -> None:
+        """For a step in which the parameters have new arrays."""
+        for param in self._params:
+            if param.trainable and not param.sums_itself:
+                watch(param.state, self._group.ranks, param.key, param.label, param.weight())
+
+    def before_update(self, suspected: bool) -> None:
         self._steps += 1
         gap = 1 + min(self._last // 4, _LONGEST_GAP) if suspected else _LONGEST_GAP
-        if self.warned or self._steps < max(self._last + gap, 2):
+        if self._steps >= max(self._last + gap, 2):
+            self._reads, self._last = DriftCheck.reads, self._steps
+            self.require_identical("The replicas have drifted apart:")
+
+    def require_identical(self, when: str) -> None:
+        if self._group.size == 1:
             return
-        self._reads, self._last = DriftCheck.reads, self._steps
-        trained = [param for param in self.params if param.trainable]
-        if found := self._compare(trained, [fingerprint(param.weight()) for param in trained]):
-            self.warned = True
-            messages.warn(f"The replicas have drifted apart: {found}. {_ADVICE}")
-
-    def require_identical(self, step: int) -> None:
-        trained = [param for param in self.params if param.trainable]
-        if found := self._compare(trained, list(map(checksum, trained))):
-            raise RuntimeError(f"After step {step}, {found}. {_ADVICE}")
-
-    def _compare(self, params: Sequence[Param], own: list[int]) -> str | None:
-        for param, found in zip(params, zip(*self._group.gather_objects(own))):
+        arrays = {p: p.weight() for p in self._params if p.trainable and not p.sums_itself}
+        checksums = list(map(checksum_of, arrays.values()))
+        everyones = self._group.gather_objects([one.asscalar() for one in checksums])
+        for param, found in zip(arrays, zip(*everyones)):
             if text := _difference(param.label, dict(zip(self._group.ranks, found))):
-                return text
-        return None
+                for told in (one.state for one in arrays if one.state in _watched):
+                    _watched.pop(told)[1].detach()  # a script that goes on need not hear it twice
+                raise RuntimeError(f"{when} {text}. {_ADVICE}")
 
 
-_checks: weakref.WeakValueDictionary[Model, DriftCheck] = weakref.WeakValueDictionary()
-# A script's functions have returned by the time it ends, so edits are noted as they are made.
-_unsent: OrderedDict[Model, dict[str, int]] = OrderedDict()
-
-
-def note_edit(state: ParamState) -> None:
-    if state.identity and len(state.identity[0][0]) > 1:
-        model, label = state.identity
-        _unsent.setdefault(model, {})[label] = fingerprint(state.weights[0])
-        if len(_unsent) > _REMEMBERED_MODELS:
-            _unsent.popitem(last=False)
-
-
-def forget_edit(state: ParamState) -> None:
-    if state.identity:
-        _unsent.get(state.identity[0], {}).pop(state.identity[1], None)
-
-
-def compare_at_exit(world: Group) -> None:
-    """No training pass is left to spread an edit, so each rank would keep another model."""
-    alive = {
-        model: {p.label: fingerprint(p.weight()) for p in check.params if p.trainable}
-        for model, check in list(_checks.items())
-        if not check.warned
-    }
-    reports = world.gather_objects((alive, dict(_unsent)))
-    for model in {m: None for report in reports for m in (*report[0], *report[1])}:
-        kept, edits = zip(*([part.get(model, {}) for part in reports[r]] for r in model[0]))
-        for label in {label: None for found in (*kept, *edits) for label in found}:
-            source = kept if all(label in found for found in kept) else edits
-            text = _difference(label, {r: found.get(label) for r, found in zip(model[0], source)})
-            if text and world.rank == 0:
-                messages.warn(
-                    f"The job ends with replicas that differ: {text}. It was loaded or changed "
-                    "after the last step. If every rank is to hold one model, load the same "
-                    "weights on all, or call kvstore_hvd.broadcast_parameters."
-                )
-                return
-
-
-def _difference(label: str, found: dict[int, int | None]) -> str | None:
+def _difference(label: str, found: dict[int, int]) -> str | None:
     first = next(iter(found))
     odd = [rank for rank, value in found.items() if value != found[first]]
     return f"'{label}' on {name_ranks(odd)} differs from rank {first}'s" if odd else None

@@ -42,6 +42,7 @@ class Gradients:
         self._tables: dict[Param, Outbox] = {}
         self.flags = FreshFlags([])
         self._all: list[Gradient] = []
+        self._scattered: list[list[Gradient]] = []  # in this step
         self._any_adds = False
         self._group, self._name, self._average = group, name, options.average
         self._keys: frozenset[int] = frozenset()  # of `trainable`
@@ -64,6 +65,7 @@ class Gradients:
 
     def take_stock(self) -> Stock:
         self.dense.begin_step()
+        self._scattered = []
         flagged = len(self.flags) == len(self._all)
         if not (
             self.flags.count() == len(self._all) if flagged else all(g.fresh for g in self._all)
@@ -78,8 +80,23 @@ class Gradients:
     def start_dense(self, params: Sequence[Param], scatter: bool, early: bool = False) -> None:
         keys = self._keys if params is self.trainable else frozenset(p.key for p in params)
         members = self.dense.start(keys, scatter, early)
-        if not scatter:
+        if scatter:
+            self._scattered += members
+        else:
             self._note_sums(members)
+
+    def end_scatter(self, script_looks: bool) -> None:
+        if not script_looks:
+            for gradient in itertools.chain.from_iterable(self._scattered):
+                gradient.was_scattered = True
+        elif self._scattered:
+            self.dense.gather_scattered(self._scattered)
+            self._note_sums(self._scattered)
+
+    def await_sum(self) -> bool:
+        """False if the script has had them summed since its last backward pass."""
+        unsummed = any(gradient.fresh and not gradient.pending for gradient in self._all)
+        return unsummed or not any(gradient.pending for gradient in self._all)
 
     def settle(self, following: bool) -> tuple[list[Param], list[Param]]:
         """For any but the usual states. Returns the parameters to sum, with each array holding
@@ -185,6 +202,9 @@ class Gradients:
             self.flags.clear()
             for gradient in self._all:
                 gradient.pending = False
+        else:
+            for gradient in self._all:
+                gradient.is_applied = True
         history.has_sums |= self._any_adds
 
     def copy_from(self, root: int, params: Sequence[Param]) -> None:

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable, NamedTuple
 
+from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer, Updater
 
 from kvstore_hvd import messages, mxcompat
@@ -15,7 +16,7 @@ from kvstore_hvd.comm import handshake, job
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import facts, states_file, weights
 from kvstore_hvd.data_parallel.drift import DriftCheck
-from kvstore_hvd.data_parallel.gradients import Gradients
+from kvstore_hvd.data_parallel.gradients import Gradients, Stock
 from kvstore_hvd.data_parallel.weights import CopySync, WeightSync
 from kvstore_hvd.native import clock
 from kvstore_hvd.native.packing import FreshFlags
@@ -35,6 +36,20 @@ class Setup(NamedTuple):
     options: Options
     sharded: bool
     compression: Callable[[], Compression]
+    store_type: str = "horovod"
+
+
+class Tally(NamedTuple):
+    """The numbers in a step's header, which the ranks add up."""
+
+    batch_size: float
+    # Each of these two is one more than the number of trained parameters, or else 0.
+    all_new: float  # all of a rank's gradients await their sum
+    all_summed: float
+    suspects_drift: float
+    needs_plan: float  # it has new arrays, or its script has looked at the optimizer's states
+    reads_gradients: float
+    has_outdated_gradients: float
 
 
 class Order(NamedTuple):
@@ -73,8 +88,8 @@ class Replica:
         self._setup = setup
         self._backward = [params[index] for index in backward_order]
         self._compression = setup.compression()
-        self._drift = DriftCheck(setup.group, setup.name, replicated)
-        self._doubted = self._laid_out = self._connected = False
+        self._drift = DriftCheck(setup.group, params)
+        self._doubted = self._laid_out = self._connected = self._has_updated = False
         self._sources: list[Any] = []
         self._facts = facts.ParameterFacts(params)
         self._on_several_devices: set[Param] = set()
@@ -113,23 +128,25 @@ class Replica:
         if stock.all_new and self._connected and self._may_start_early():
             # Ahead of the header, so that both travel in the same cycle of Horovod's.
             self.gradients.start_dense(self.gradients.trainable, scatter, early=True)
-        count = len(self.gradients.trainable) + 1
-        batch = _inverse(self.optimizer.rescale_grad) if updates else 0
-        news = self._drift.suspects, not self._connected or self.update.has_news
-        numbers = batch, stock.all_new * count, stock.all_pending * count, *news
-        self.weights.stepping = True
-        try:
-            outcome = handshake.attend(
-                self.group,
-                lambda: self._note(updates),
-                numbers,
-                self.gradients.dense.raise_earlier_error,
-            )
-        finally:
-            self.weights.stepping = False
+        outcome = handshake.attend(
+            self.group,
+            lambda: self._note(updates),
+            lambda: self._tally(updates, stock),
+            self.gradients.dense.raise_earlier_error,
+        )
         self._finish_reduce(outcome, scatter, following=False)
         history.has_sums |= not updates
-        weights.warn_of_outdated(self.group.ranks[self.group.rank], self.params)
+
+    def sum_for_script(self) -> None:
+        """For a script that is about to use the sums, and may not have asked for them."""
+        self._look()
+        # Under the name of a parameter server's store, a script expects its own gradients.
+        is_shared = self.group.size > 1 and "dist" not in self._setup.store_type
+        if is_shared and self.gradients.await_sum():
+            self.sum_early()
+
+    def sum_early(self) -> None:
+        self.reduce(updates=False)
 
     @mxcompat.untracked()
     def shadow(self, outcome: handshake.Outcome) -> None:
@@ -154,6 +171,7 @@ class Replica:
     @mxcompat.untracked()
     def apply(self, ignore_stale: bool) -> None:
         self.steps += 1
+        self._has_updated = True
         self.group.traffic.steps += 1
         self.group.collective_log.steps += 1
         span, self._step_span = self._step_span, None
@@ -179,7 +197,7 @@ class Replica:
                 param.spread(lazily)
         every = self._setup.options.check_every
         if every and self.steps % every == 0:
-            self._drift.require_identical(self.steps)
+            self._drift.require_identical(f"After step {self.steps},")
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:
@@ -268,12 +286,24 @@ class Replica:
             )
         self.weights.unchecked = False
         if self.weights.edits:
-            self.weights.stepping = True
             self.weights.send_edits()
         self._look()
 
     def _may_start_early(self) -> bool:
         return not (is_naive_engine() or self.group.ranks in history.setting_aside)
+
+    def _tally(self, updates: bool, stock: Stock) -> Tally:
+        count = len(self.gradients.trainable) + 1
+        return Tally(
+            batch_size=_inverse(self.optimizer.rescale_grad) if updates else 0,
+            all_new=stock.all_new * count,
+            all_summed=stock.all_pending * count,
+            suspects_drift=self._drift.suspects or self._doubted,
+            needs_plan=not self._connected or self.update.has_news,
+            # Before its first step has ended, a script has had no chance to show that.
+            reads_gradients=history.has_shown_gradients or not self._has_updated,
+            has_outdated_gradients=len(weights.outdated_gradients(self.params)),
+        )
 
     def _note(self, updates: bool) -> handshake.Note:
         self._look()
@@ -293,27 +323,26 @@ class Replica:
         )
 
     def _finish_reduce(self, outcome: handshake.Outcome, scatter: bool, following: bool) -> None:
-        batch_total, new_total, pending_total, suspected, moved = outcome.sums
+        tally = Tally(*outcome.sums.tolist())
         gradients, updates = self.gradients, outcome.note.order.updates
+        if tally.has_outdated_gradients:
+            weights.refuse_outdated_gradients(self.group, self.params)
         if outcome.doubt:
-            self._doubted = True
-            messages.warn(
-                f"The ranks disagree in the optimizer of {self.name}: {outcome.doubt}. If that "
-                "affects the update, the replicas will drift apart."
-            )
+            self._note_doubt(outcome.doubt)
         if not self._laid_out:
             self.lay_out()
         self._check_compression()
         if self.group.ranks in history.setting_aside:
             gradients.check_joinable(updates)
-        if moved or outcome.leader is not None:  # a follower's header has no numbers
+        if tally.needs_plan or outcome.leader is not None:  # a follower's header has no numbers
             gradients.dense.connect()
             self.update.agree()
+            self._drift.watch_arrays()
             self._connected = True
         everyones = (len(gradients.trainable) + 1) * self.group.size
-        if everyones in (new_total, pending_total):
+        if everyones in (tally.all_new, tally.all_summed):
             self._due = gradients.trainable
-            new, pending = (self._due, []) if new_total else ([], self._due)
+            new, pending = (self._due, []) if tally.all_new else ([], self._due)
         else:
             new, pending = gradients.settle(following)
             self._due = sorted([*new, *pending], key=lambda param: param.key)
@@ -321,6 +350,7 @@ class Replica:
             gradients.restore_set_aside(new, outcome.leader or 0)
         if new:
             gradients.start_dense(new, scatter and not pending)
+            gradients.end_scatter(bool(tally.reads_gradients))
             if not (updates and new is gradients.trainable and self._update_finishes_sum()):
                 gradients.dense.finish()
             gradients.dense.leave_trace()
@@ -334,10 +364,20 @@ class Replica:
             if updates:
                 self.weights.copy_from(self._due, [outcome.leader] * len(self._due))
         elif not self._setup.options.check_every:
-            self._drift.step(bool(suspected))
+            self._drift.before_update(bool(tally.suspects_drift))
         if updates:
             gradients.bind(pending)
-            self.optimizer.rescale_grad = self.group.size / float(batch_total)
+            self.optimizer.rescale_grad = self.group.size / tally.batch_size
+
+    def _note_doubt(self, difference: str) -> None:
+        """An attribute of a subclass may be only a label. If it affects the update, replicas show
+        that by drifting, but ranks that each update a part would not."""
+        if self.sharded or self.gradients.self_summed:
+            raise ValueError(
+                f"The ranks disagree in the optimizer of {self.name}: {difference}. Each updates "
+                "a part of the model, so give all the same value, or keep it outside the optimizer."
+            )
+        self._doubted = True
 
     def _update_finishes_sum(self) -> bool:
         return self.update.partition.finishes_sum and self.overflow_test() is None
@@ -361,6 +401,19 @@ class Replica:
                 f"Loss scaling cannot be combined with {self._compression.type} compression: an "
                 "overflow would stay in the residual for ever. Use fp16 compression, or none."
             )
+
+
+def sum_before_step(arrays: Sequence[NDArray]) -> None:
+    """Has the newest Trainer or Module that trains each of these gradients sum its own."""
+    wanted, owners = set(history.find(arrays)), []
+    for replica in reversed(list(history.watched)):
+        if wanted and isinstance(replica, Replica):
+            held = wanted & {g for param in replica.params for g in param.state.gradients}
+            if held:
+                owners.append(replica)
+                wanted -= held
+    for replica in reversed(owners):
+        replica.sum_for_script()
 
 
 def _inverse(rescale: Any) -> float:

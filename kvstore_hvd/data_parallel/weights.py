@@ -5,15 +5,17 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Sequence
 
-from kvstore_hvd import messages, mxcompat
+from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.coalesced import broadcast_arrays
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import drift
+from kvstore_hvd.native.packing import checksum_of
 from kvstore_hvd.params.param import Keeper, Param, ParamState
+from kvstore_hvd.params.provenance import history
 
-# Parameters whose value came from another rank after this one had taken their gradient.
-_outdated: weakref.WeakKeyDictionary[ParamState, str] = weakref.WeakKeyDictionary()
+_all: weakref.WeakSet[WeightSync] = weakref.WeakSet()
+_outdated: weakref.WeakSet[ParamState] = weakref.WeakSet()
 
 
 class WeightSync:
@@ -28,7 +30,6 @@ class WeightSync:
     def __init__(self, group: Group, name: str, params: Sequence[Param]) -> None:
         self.group, self.params, self._name = group, params, name
         self.edits: set[int] = set()  # places in `params`
-        self.stepping = False
         # Even with no edit of its own, a rank looks once for another's: rank 0 may have resumed.
         self.unchecked = True
         self.alert()
@@ -38,6 +39,7 @@ class WeightSync:
                     self.edits.add(place)
             param.state.syncs[self] = place
         handshake.offer(group, f"{name}.weights", self._serve)
+        _all.add(self)
 
     def alert(self) -> None:
         for param in self.params:
@@ -74,7 +76,11 @@ class WeightSync:
 
     def _request(self, what: str, places: Iterable[int]) -> None:
         places = sorted({*places, *(n for n in self.edits if self.params[n].ready)})
-        content = {str(n): (self.params[n].arrays()[0].shape, n in self.edits) for n in places}
+        content = {}
+        for place in places:
+            param, is_edit = self.params[place], place in self.edits
+            is_late = is_edit and param.state.edited_after_pass
+            content[str(place)] = param.arrays()[0].shape, is_edit, is_late
         self.edits.clear()
         handshake.request(self.group, f"{what} in {self._name}", f"{self._name}.weights", content)
 
@@ -82,9 +88,9 @@ class WeightSync:
     def _serve(self, requests: dict[int, handshake.Facts]) -> None:
         roots: dict[int, int] = {}
         shapes: dict[int, tuple[int, ...]] = {}
-        edited = set()
+        edited, late = set(), set()
         for rank in sorted(requests, reverse=True):
-            for text, (shape, is_edit) in requests[rank].items():
+            for text, (shape, is_edit, is_late) in requests[rank].items():
                 place = int(text)
                 if shapes.setdefault(place, shape) != shape:
                     raise ValueError(
@@ -94,13 +100,18 @@ class WeightSync:
                 roots[place] = rank if is_edit else roots.get(place, 0)
                 if is_edit:
                     edited.add(place)
+                if is_late:
+                    late.add(place)
         places = sorted(roots)
         params = [self.params[place] for place in places]
-        before = {param: drift.checksum(param) for param in params if self._has_been_used(param)}
+        # An edit between the backward pass and the step leaves the gradient right.
+        used = [p for place, p in zip(places, params) if place not in late and _has_been_used(p)]
+        before = {param: checksum_of(param.weight()) for param in used}
         for place, param in zip(places, params):
             if not param.ready:
                 param.initialize(shapes[place])
             drift.forget_edit(param.state)
+            param.state.edited_after_pass = False
             for sync, number in list(param.state.syncs.items()):
                 if sync.group.ranks == self.group.ranks:
                     sync.edits.discard(number)
@@ -108,12 +119,9 @@ class WeightSync:
                     sync.edited(number)
         self.copy_from(params, [roots[place] for place in places])
         for param, old in before.items():
-            if drift.checksum(param) != old:
-                _outdated[param.state], param.state.has_news = param.label, True
-
-    def _has_been_used(self, param: Param) -> bool:
-        gradients = param.state.gradients
-        return any(self.stepping or (g.fresh and not g.pending) for g in gradients)
+            if checksum_of(param.weight()).asscalar() != old.asscalar():
+                param.state.outdated, param.state.has_news = param.label, True
+                _outdated.add(param.state)
 
 
 class CopySync(WeightSync):
@@ -138,9 +146,18 @@ def latest(state: ParamState) -> list[tuple[Keeper, int]]:
     return sorted(newest.values(), key=lambda pair: not pair[0].passes_on)
 
 
+def expect_edits(group: Group) -> None:
+    """The ranks have met in a call that often follows a load on one of them. They ask each other
+    for edits before the next training pass, which then has the right weights."""
+    for sync in list(_all):
+        if sync.group.ranks == group.ranks:
+            sync.unchecked = True
+            sync.alert()
+
+
 def note_edit(state: ParamState) -> None:
     state.table = None
-    drift.note_edit(state)
+    state.edited_after_pass = any(gradient.awaits_update for gradient in state.gradients)
     for sync, place in list(state.syncs.items()):
         sync.edited(place)
 
@@ -148,16 +165,31 @@ def note_edit(state: ParamState) -> None:
 def before_forward(state: ParamState) -> None:
     for sync, _ in latest(state):
         sync.before_forward()
-    _outdated.pop(state, None)
     state.has_news = False
+    # This pass replaces the outdated gradient, unless it adds to it.
+    if state.outdated and not any(g.adds and g.array.asnumpy().any() for g in state.gradients):
+        state.outdated = None
+        _outdated.discard(state)
 
 
-def warn_of_outdated(rank: int, params: Sequence[Param]) -> None:
-    labels = [_outdated.pop(p.state) for p in params if p.state in _outdated] if _outdated else ()
-    if labels:
-        messages.warn(
-            f"Rank {rank} took this step's gradient before it had the other ranks' value of "
-            f"'{labels[0]}'. The replicas are identical again, but this step differs from one "
-            "process's. Make the Trainer before the first backward pass, and load or set weights "
-            "on all ranks."
-        )
+def outdated_gradients(params: Sequence[Param]) -> list[str]:
+    """The parameters whose gradient this rank has taken at another value than they have now."""
+    if not _outdated:
+        return []
+    return [p.label for p in params if p.state.outdated and any(g.fresh for g in p.state.gradients)]
+
+
+def refuse_outdated_gradients(group: Group, params: Sequence[Param]) -> None:
+    """A collective call, for when some rank has one."""
+    found = group.gather_objects(outdated_gradients(params))
+    rank, labels = next((rank, labels) for rank, labels in zip(group.ranks, found) if labels)
+    raise RuntimeError(
+        f"Rank {rank} took this step's gradient before it had the other ranks' value of "
+        f"'{labels[0]}', so the step would differ from one process's. Make the Trainer before the "
+        "first training pass. Load or set weights on all ranks, or call kv.barrier() after it."
+    )
+
+
+def _has_been_used(param: Param) -> bool:
+    gradients = param.state.gradients
+    return any(history.has_open_pass or gradient.awaits_update for gradient in gradients)

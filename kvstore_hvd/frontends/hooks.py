@@ -19,7 +19,7 @@ from mxnet.gluon import Parameter, Trainer
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer, Updater
 
-from kvstore_hvd import messages, mxcompat
+from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import collective_log, job, launcher, orphans, seeds
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import drift, weights
@@ -27,6 +27,7 @@ from kvstore_hvd.files import StrPath
 from kvstore_hvd.frontends import (
     birth,
     gluon_param,
+    gradient_reads,
     graphs,
     loss_scaling,
     module_hooks,
@@ -113,8 +114,8 @@ def _hook_trainer_set_up() -> None:
     @wrap(Trainer, "save_states")
     def save_states(original: Method, self: Trainer, fname: StrPath) -> None:
         if any(p.is_split or p.pipeline for p in map(placement_of, trainers.parameters(self))):
-            messages.warn(
-                "This Trainer saves the states of one part of a model, and does not mark which. "
+            raise RuntimeError(
+                "This Trainer would save the states of one part of a model, and not mark which. "
                 "Give it kvstore=mesh.data, or use checkpoint.save."
             )
         original(self, fname)
@@ -136,9 +137,15 @@ def _hook_trainer_step() -> None:
     ours("allreduce_grads")(lambda replica: trainers.allreduce_grads(replica.trainer))
     ours("update")(TrainerReplica.finish_step)
 
-    @ours(methods.RESCALE_GRAD)
-    def rescale(replica: TrainerReplica, scale: float) -> None:
-        trainers.optimizer(replica.trainer).rescale_grad = scale
+    @wrap(Trainer, methods.RESCALE_GRAD)
+    def rescale(original: Method, self: Trainer, scale: float) -> None:
+        if trainer.replica_of(self):
+            trainers.optimizer(self).rescale_grad = scale
+            return
+        for parameter in trainers.parameters(self):  # this rank goes on with them by itself
+            if state := gluon_param.states.get(id(parameter)):
+                drift.release(state)
+        original(self, scale)
 
     @ours(methods.RESET_KVSTORE)
     def keep_store(replica: TrainerReplica) -> None:
@@ -203,13 +210,19 @@ def _hook_parameter() -> None:
                 drift.DriftCheck.reads += 1
             elif state.has_news:
                 weights.before_forward(state)
+        if arrays is parameter.__dict__[GRAD] and arrays is not None:
+            gradient_reads.note_read(states.get(id(parameter)), parameter.name)
+        elif not history.has_open_pass:
+            history.has_open_pass = is_recording()
         return get(parameter, arrays, context)
 
     setattr(Parameter, methods.GET_ARRAYS, read)
 
     def note_edit(original: Method, parameter: Parameter, *args: Any, **kwargs: Any) -> None:
+        if state := states.get(id(parameter)):
+            drift.before_edit(state)
         original(parameter, *args, **kwargs)
-        if (state := states.get(id(parameter))) and mxcompat.data_of(parameter):
+        if state and mxcompat.data_of(parameter):
             gluon_param.refresh(state, parameter)
             weights.note_edit(state)
 

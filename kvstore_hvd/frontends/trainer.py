@@ -15,7 +15,7 @@ from kvstore_hvd import messages, mxcompat
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel.replica import Replica, Setup
 from kvstore_hvd.errors import MXNetTypeError
-from kvstore_hvd.frontends import agreement, registry
+from kvstore_hvd.frontends import agreement, gradient_reads, registry
 from kvstore_hvd.frontends.gluon_param import GluonParam, RepeatedParam
 from kvstore_hvd.frontends.untrained import UntrainedCheck
 from kvstore_hvd.mxcompat import methods, trainers
@@ -61,7 +61,10 @@ class TrainerReplica(Replica):
             internals(store).options,
             registry.wants_sharding(store, update_on_kvstore) and _can_shard(trainer),
             lambda: own or internals(store).keys.compression,
+            store.type,
         )
+        if setup.sharded:
+            gradient_reads.install()
         _check_placements(trainer, store)
         names = {id(p): name for name, p in given.items()} if hasattr(given, "items") else {}
         described = [_describe(p, names.get(id(p), p.name)) for p in trainers.parameters(trainer)]
@@ -115,6 +118,15 @@ class TrainerReplica(Replica):
             self.restart_update()
         self._untrained.before_step()
         super().reduce(updates, whole)
+
+    def sum_early(self) -> None:
+        if overrides(self.trainer, methods.ALLREDUCE_GRADS):
+            raise RuntimeError(
+                f"{type(self.trainer).__name__} has its own {methods.ALLREDUCE_GRADS}, which "
+                "step() would run on gradients that clipping has summed. Call allreduce_grads(), "
+                "clip, and then call update()."
+            )
+        super().sum_early()
 
     def follow_update(self, ignore_stale_grad: bool = True) -> None:
         """Runs the Trainer's own update on gradients that have been summed for it."""

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "checksum.h"
 #include "engine.h"
 
 Mxnet engine;
@@ -36,12 +37,30 @@ class Copies : public Task {
   std::vector<Copy> copies_;
 };
 
+class Checksum : public Task {
+ public:
+  Checksum(Handle array, int64_t bytes, Handle total)
+      : array_(use(array)), total_(use(total)), bytes_(bytes) {}
+
+ private:
+  void run() override {
+    run_widest<AddChecksum>(values_of<const char>(array_), bytes_, values_of<uint64_t>(total_));
+  }
+
+  const Handle array_, total_;
+  const int64_t bytes_;
+};
+
 }  // namespace
 
 extern "C" void kvstore_hvd_connect(const Mxnet* functions) { engine = *functions; }
 
 extern "C" int kvstore_hvd_copy(int device, const void* copies, int count) {
   return (new Copies(static_cast<const Copy*>(copies), count))->push(device, "kvstore_hvd_copy");
+}
+
+extern "C" int kvstore_hvd_checksum(Handle array, int64_t bytes, Handle total) {
+  return (new Checksum(array, bytes, total))->push(0, "kvstore_hvd_checksum");
 }
 
 // How many of these weights have a gradient that no update has used.

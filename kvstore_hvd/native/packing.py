@@ -6,6 +6,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import mxnet as mx
 import numpy as np
 from mxnet.base import check_call
 from mxnet.ndarray import NDArray
@@ -64,6 +65,21 @@ def copy_bytes(source: NDArray, target: NDArray, size: int, device: int) -> None
     """One copy on a CPU, for less than the call of an operator costs."""
     table = _Copy(source.handle, target.handle, 0, 0, size)
     check_call(library().kvstore_hvd_copy(device, ctypes.byref(table), 1))
+
+
+def checksum_of(array: NDArray) -> NDArray:
+    """One int64, which like any operator's result is not waited for."""
+    total = mx.nd.zeros(1, mx.cpu(), "int64")
+    add_checksum(array, total)
+    return total
+
+
+def add_checksum(array: NDArray, total: NDArray) -> None:
+    if all(array.shape):
+        dense = array if array.stype == "default" else array.tostype("default")
+        on_host = dense if devices.is_host(dense.context) else dense.copyto(mx.cpu())
+        size = ctypes.c_int64(dense.size * np.dtype(dense.dtype).itemsize)
+        check_call(library().kvstore_hvd_checksum(on_host.handle, size, total.handle))
 
 
 class FreshFlags:

@@ -43,7 +43,9 @@ class ParamState:
         self.syncs: weakref.WeakKeyDictionary[Keeper, int] = weakref.WeakKeyDictionary()
         self.has_had_values = False
         self.has_news = False  # one of those has to meet the other ranks before a training pass
-        self.identity: tuple[Any, str] | None = None  # its latest model, and its name there
+        # Its name, if another rank's value has come after a training pass had used this one's.
+        self.outdated: str | None = None
+        self.edited_after_pass = False  # its gradient belongs to the value before the edit
 
     def replace(self, weights: list[NDArray], gradients: list[Gradient]) -> None:
         for new, old in zip(gradients, self.gradients):

@@ -4,18 +4,22 @@ model_parallel/ has the subclasses that cut a tensor, such as `Sliced`.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from mxnet.gluon import Parameter
+from mxnet.ndarray import NDArray
 
+from kvstore_hvd import mxcompat
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.plans.boxes import Box, Shape
 from kvstore_hvd.plans.deals import Region
 
 # On the Parameter itself, so that its copies and pickles stay what they are.
 _ATTRIBUTE = "_horovod_placement"
+_placed: weakref.WeakSet[Parameter] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,21 @@ def placement_of(parameter: Parameter) -> Placement:
 
 def place(parameter: Parameter, placement: Placement) -> None:
     setattr(parameter, _ATTRIBUTE, placement)
+    _placed.add(parameter)
+
+
+def owners_of_gradients(arrays: Iterable[NDArray]) -> list[Parameter | None]:
+    """For each gradient of a split model, its parameter. What `grad()` gives in place of a
+    gradient that this rank lacks has that as its attribute `gradient_of`."""
+    by_storage = {
+        mxcompat.storage_id(array.handle): parameter
+        for parameter in list(_placed)
+        for array in mxcompat.grads_of(parameter)
+    }
+    return [
+        getattr(array, "gradient_of", None) or by_storage.get(mxcompat.storage_id(array.handle))
+        for array in arrays
+    ]
 
 
 def set_whole_shape(parameter: Parameter, shape: Shape) -> None:

@@ -41,9 +41,11 @@ class Gradient:
         self.summed_over: Ranks | None = None  # None while it is this rank's own part
         self.keeps_sum = False  # whether this is the copy of the sum that further passes add to
         self.pending = False  # the sum awaits its update
+        self.was_scattered = False  # the last sum has reached only the optimizer
         self.set_aside: NDArray | None = None  # see `setting_aside`
         self.is_vector = array.ndim == 1
         self._offered = False
+        self.is_applied = False  # a Module's stays fresh after its update, so this tells
         self.lineage: Lineage | None = None
         self.later_passes = 0  # of its lineage
         self.summed_at = -1
@@ -62,6 +64,10 @@ class Gradient:
             set_fresh_grad(self.marked, value)
 
     @property
+    def awaits_update(self) -> bool:
+        return self.fresh and not self.is_applied
+
+    @property
     def depth(self) -> int:
         """How many later passes on this rank have taken the place of the one that wrote it."""
         return 0 if self.adds or not history.traced or not self.lineage else self.later_passes
@@ -72,7 +78,7 @@ class Gradient:
 
     def note_sum(self, ranks: Ranks, keeps: bool) -> None:
         self.summed_over, self.keeps_sum, self.pending = ranks, keeps, True
-        self.summed_at = history.passes
+        self.summed_at, self.was_scattered = history.passes, False
 
     def succeed(self, old: Gradient) -> None:
         """A cast keeps the values."""
@@ -92,6 +98,8 @@ class History:
         self.traced = False  # whether the last pass's gradients were looked up
         self.has_sums = False  # whether a sum may be waiting for its update, or for more terms
         self.has_frozen_input = False  # among the inputs of the next pass
+        self.has_open_pass = False  # a recorded pass has read weights, and awaits its backward pass
+        self.has_shown_gradients = False  # to the script, which may look at them at any time
         # Inside join() any rank may leave, so each keeps a copy of the sum that it would add to.
         self.setting_aside: set[Ranks] = set()
 
@@ -126,7 +134,7 @@ class History:
         tracing = self.has_sums or self.has_frozen_input or any(fresh)
         if tracing and self.gradients:
             self._trace([ctypes.c_void_p(head) for head in heads])
-        self.traced, self.has_frozen_input = tracing, False
+        self.traced, self.has_frozen_input, self.has_open_pass = tracing, False, False
         self.passes += 1
 
     def before_writing(self, gradients: Sequence[Gradient]) -> None:
@@ -134,7 +142,7 @@ class History:
         unwritten = self.has_frozen_input
         self.localise([g for g in gradients if g.adds or (unwritten and g.is_vector)])
         for gradient in gradients:
-            gradient.summed_over, gradient.pending = None, False
+            gradient.summed_over, gradient.pending, gradient.is_applied = None, False, False
 
     def localise(self, gradients: Iterable[Gradient]) -> None:
         """Turns sums into own parts that add up to the same."""

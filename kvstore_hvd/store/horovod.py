@@ -19,6 +19,7 @@ from mxnet.optimizer import Optimizer, Updater
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import collectives, handshake, job
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.data_parallel import weights
 from kvstore_hvd.errors import ArgumentValueError, CallOrderError, MXNetTypeError, MXNetValueError
 from kvstore_hvd.files import StrPath, write_atomically
 from kvstore_hvd.mxcompat.stores import PythonKVStore
@@ -219,11 +220,13 @@ class Horovod(PythonKVStore):
     def barrier(self) -> None:
         """Returns once every rank has called it."""
         handshake.meet(self._group, "kv.barrier()")
+        weights.expect_edits(self._group)
 
     def broadcast_object(self, obj: T, root: int = 0) -> T:
         if root not in range(self.num_workers):
             raise ValueError(f"root must be a rank from 0 to {self.num_workers - 1}, not {root!r}.")
         handshake.meet(self._group, "kv.broadcast_object()", root=int(root))
+        weights.expect_edits(self._group)
         return self._group.broadcast_object(obj, int(root))
 
     def allgather_object(self, obj: T) -> list[T]:

@@ -5,7 +5,7 @@ import contextlib
 import mxnet as mx
 import numpy as np
 import pytest
-from kit import Side, array, assert_identical, both_modes, mlp, sequence, weights
+from kit import Side, array, assert_identical, both_modes, compare, mlp, sequence, weights
 from mxnet import gluon
 
 import kvstore_hvd
@@ -28,26 +28,82 @@ def test_a_setting_that_changes_on_one_rank(kv, name, setting, value):
         side.train(net, trainer, 1)
 
 
-def test_a_subclasss_own_attribute_is_named_once(kv):
+class Halving(mx.optimizer.SGD):
+    def _get_lrs(self, indices):
+        return [rate / self.divisor for rate in super()._get_lrs(indices)]
+
+
+def test_a_subclasss_own_attribute_may_differ_unless_it_changes_the_result(kv):
     side = Side(kv)
+    net, optimizer = side.start(mlp()), Halving(learning_rate=0.1)
+    optimizer.divisor, optimizer.label = 2, kv.rank
+    trainer = side.trainer(net._collect_params_with_prefix(), optimizer)
+    assert_identical(kv, side.train(net, trainer, 3))
+    optimizer.divisor += kv.rank
+    with pytest.raises(RuntimeError, match="drifted apart"):
+        side.train(net, trainer, 3)
+
+    side = Side(kv, sharded=True)
     net = side.start(mlp())
-    optimizer = type("Mine", (mx.optimizer.SGD,), {})()
-    optimizer.noise = kv.rank
-    with pytest.warns(UserWarning, match="noise is 0 on rank 0 and 1 on rank 1") as caught:
-        assert_identical(kv, side.train(net, side.trainer(net, optimizer), 3))
-    assert [one.category for one in caught].count(UserWarning) == 1
+    with pytest.raises(ValueError, match="divisor is 2 on rank 0 and 3 on rank 1"):
+        side.train(net, side.trainer(net, optimizer), 1)
 
 
 @both_modes
 def test_a_write_in_place_on_one_rank(kv, sharded):
     side = Side(kv, sharded=sharded)
-    net = side.start(mlp())
+    net = side.start(sequence(gluon.nn.Dense(30_000, in_units=5), gluon.nn.Dense(1)))
     trainer = side.trainer(net._collect_params_with_prefix())
     side.train(net, trainer, 2)
     if kv.rank == 1:
-        net[1].weight.data()[:] += 1e-3
-    with pytest.warns(UserWarning, match="drifted apart: '1.weight' on rank 1 differs"):
+        net[0].weight.data()[12_345, 3] += 1e-3
+    with pytest.raises(RuntimeError, match=r"drifted apart: '0.weight' on rank 1 differs"):
         side.train(net, trainer, 1)
+
+
+@pytest.mark.parametrize("made", ["before the backward pass", "after it", "after it, adding"])
+def test_a_trainer_that_comes_too_late_for_its_first_gradient(kv, made):
+    side = Side(kv)
+    net = side.start(mlp())
+    for parameter in net.collect_params().values() if "adding" in made else ():
+        parameter.grad_req = "add"
+    with mx.autograd.record():
+        loss = net(side.batch(0)[0])
+    trainer = side.trainer(net) if "before" in made else None
+    loss.backward()
+    trainer = trainer or side.trainer(net)
+    if "adding" in made:
+        side.backward(net, 1)
+    with pytest.raises(RuntimeError, match="Rank 1 took this step's gradient before it had"):
+        trainer.step(1)
+
+
+def test_a_pass_before_the_trainer_does_no_harm_if_no_step_uses_it(kv):
+    def scenario(side):
+        net = side.start(mlp())
+        side.backward(net, 5)
+        return side.train(net, side.trainer(net), 2)
+
+    compare(kv, scenario)
+
+
+@pytest.mark.parametrize("moment", ["before a barrier", "between backward and step"])
+def test_an_edit_on_one_rank_that_leaves_the_gradients_right(kv, moment):
+    def scenario(side):
+        net = side.start(mlp())
+        trainer = side.trainer(net)
+        side.train(net, trainer, 2)
+        if "step" in moment:
+            side.backward(net, 2)
+        if side.ranks[0] == 0:
+            net[0].bias.set_data(array(np.ones(7)))
+        if "step" in moment:
+            trainer.step(sum(side.sizes))
+        elif not side.alone:
+            kv.barrier()
+        return side.train(net, trainer, 2)
+
+    compare(kv, scenario)
 
 
 @pytest.mark.parametrize("recorded", [False, True])

@@ -297,17 +297,16 @@ def test_weights_that_only_rank_0_loads_before_training(kv):
 
 
 @several
-def test_weights_that_only_rank_0_sets_in_mid_run_spread_with_a_warning(kv):
+def test_weights_that_only_rank_0_sets_in_mid_run_are_refused_once_another_rank_has_a_gradient(kv):
     side = Side(kv)
     net = side.start(mlp())
     trainer = side.trainer(net, "sgd", {"learning_rate": 0})
     side.train(net, trainer, 2)
     if kv.rank == 0:
         net[0].bias.set_data(array(np.ones(7)))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert side.train(net, trainer, 1)["0.bias"].tolist() == [1] * 7
-    assert any("before it had" in str(warning.message) for warning in caught) == (kv.rank > 0)
+    with pytest.raises(RuntimeError, match=r"Rank 1 took .* call kv.barrier\(\)"):
+        side.train(net, trainer, 1)
+    assert side.train(net, trainer, 1)["0.bias"].tolist() == [1] * 7
 
 
 @both_modes

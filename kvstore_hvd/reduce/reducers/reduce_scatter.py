@@ -6,13 +6,17 @@ from collections.abc import Sequence
 
 import mxnet as mx
 
-from kvstore_hvd.comm.group import OutputBuffer
+from kvstore_hvd.comm.group import Group, OutputBuffer
 from kvstore_hvd.reduce.buckets import Bucket
 from kvstore_hvd.reduce.reducers.base import Reducer
 
 
 class ReduceScatter(Reducer):
     """Gives each rank the sum of its shard of a bucket. The gradients stay as they are."""
+
+    def __init__(self, group: Group, average: bool) -> None:
+        super().__init__(group, average)
+        self._gathering: list[OutputBuffer] = []
 
     def start(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
@@ -24,3 +28,14 @@ class ReduceScatter(Reducer):
                 shard = bucket.scattered.array[:]
                 shard /= self._group.size
             bucket.holds_shard = True
+
+    def gather(self, buckets: Sequence[Bucket]) -> None:
+        """Puts the whole sum into the gradients after all. The update keeps reading the shard, so
+        its bits do not depend on this."""
+        self._gathering = []
+        for bucket in buckets:
+            if bucket.scattered and bucket.holds_shard:
+                whole = OutputBuffer(bucket.pack().detach())
+                self._group.allgather_into(bucket.scattered.array, whole, f"{bucket.name}.gather")
+                self._gathering.append(whole)
+                bucket.unpack()
