@@ -406,6 +406,9 @@ class Replica:
 def sum_before_step(arrays: Sequence[NDArray]) -> None:
     """Has the newest Trainer or Module that trains each of these gradients sum its own."""
     wanted, owners = set(history.find(arrays)), []
+    for gradient in wanted:
+        if gradient.marked is None:  # a Module tells which ones it has only in its update
+            gradient.fresh = True
     for replica in reversed(list(history.watched)):
         if wanted and isinstance(replica, Replica):
             held = wanted & {g for param in replica.params for g in param.state.gradients}

@@ -12,7 +12,7 @@ from mxnet.optimizer import Optimizer
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import handshake
-from kvstore_hvd.data_parallel import weights
+from kvstore_hvd.data_parallel import drift, weights
 from kvstore_hvd.data_parallel.replica import Replica, Setup
 from kvstore_hvd.errors import MXNetTypeError
 from kvstore_hvd.frontends import agreement, registry
@@ -103,6 +103,7 @@ class ModuleReplica(Replica):
             internals(store).options,
             registry.wants_sharding(store, None),
             lambda: own or internals(store).keys.compression,
+            store.type,
         )
         names, arrays, grads = zip(*_arrays(modules.executors(module)))
         described = [
@@ -165,12 +166,16 @@ class ModuleReplica(Replica):
         for param in self.params:
             param.lacks_rows = param.sparse_weight
 
-    def weights_replaced(self, module: Module, names: Container[str] | None) -> None:
+    @contextlib.contextmanager
+    def replacing_weights(self, module: Module, names: Container[str] | None) -> Iterator[None]:
+        replaced = [param for name, param in self.by_name.items() if names is None or name in names]
+        for param in replaced:
+            drift.before_edit(param.state)
+        yield
         self._bind(module)
-        for name, param in self.by_name.items():
-            if names is None or name in names:
-                weights.note_edit(param.state)
-                param.weight()
+        for param in replaced:
+            weights.note_edit(param.state)
+            param.weight()
 
     def states_loaded(self) -> None:
         # A file from one of MXNet's own stores is keyed by name.

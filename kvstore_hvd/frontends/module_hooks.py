@@ -53,14 +53,13 @@ def _hook_set_up() -> None:
         module.set_up(self, store, given["optimizer"], lambda: original(*call.args, **call.kwargs))
 
     def note_edit(original: Method, self: Module, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        replica, given = module.replica_of(self), _arguments(original, self, *args, **kwargs)
-        if replica and given.arguments["force_init"]:
-            named = {
-                **(given.arguments["arg_params"] or {}),
-                **(given.arguments["aux_params"] or {}),
-            }
-            replica.weights_replaced(self, None if given.arguments.get("initializer") else named)
+        replica = module.replica_of(self)
+        given = _arguments(original, self, *args, **kwargs).arguments
+        if not (replica and given["force_init"]):
+            return original(self, *args, **kwargs)
+        names = {**(given["arg_params"] or {}), **(given["aux_params"] or {})}
+        with replica.replacing_weights(self, None if given.get("initializer") else names):
+            original(self, *args, **kwargs)
 
     for name in ("init_params", "set_params"):
         wrap(mxcompat.Module, name)(note_edit)

@@ -3,7 +3,18 @@
 import mxnet as mx
 import numpy as np
 import pytest
-from kit import Side, array, assert_near, both_modes, compare, mlp, parameters, sequence, weights
+from kit import (
+    Side,
+    array,
+    assert_near,
+    both_modes,
+    compare,
+    mlp,
+    only_mxnet_1,
+    parameters,
+    sequence,
+    weights,
+)
 from mxnet import gluon
 
 import kvstore_hvd
@@ -42,6 +53,25 @@ def test_between_backward_and_step(kv, clip, sharded, passes):
         return {**weights(net), "norms": np.array(norms)}
 
     compare(kv, scenario, sharded=sharded)
+
+
+@only_mxnet_1
+def test_between_a_modules_backward_and_update(kv):
+    def scenario(side):
+        output = mx.sym.LinearRegressionOutput(
+            mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=1, name="layer"), name="softmax"
+        )
+        module, (x, y) = mx.mod.Module(output), side.batch(0)
+        module.bind([("data", x.shape)], [("softmax_label", y.shape)])
+        module.init_params(mx.init.One())
+        module.init_optimizer(None if side.alone else kv, optimizer_params={"learning_rate": 1})
+        for x, y in map(side.batch, range(3)):
+            module.forward_backward(mx.io.DataBatch([x], [y]))
+            gluon.utils.clip_global_norm([own[0] for own in module._exec_group.grad_arrays], 0.5)
+            module.update()
+        return {name: value.asnumpy() for name, value in module.get_params()[0].items()}
+
+    compare(kv, scenario)
 
 
 def test_a_rank_without_samples_takes_part(kv):
