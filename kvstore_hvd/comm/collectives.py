@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import numbers
 import operator
-import weakref
 from collections.abc import Collection
 from typing import Any, Callable
 
@@ -14,18 +12,14 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import messages, mxcompat
+from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import blocking
-from kvstore_hvd.comm.arrays import dtype_name
+from kvstore_hvd.comm.arrays import dtype_name, empty_like
 from kvstore_hvd.comm.blocking import OPS, gather_unchecked, reduce_unchecked
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.comm.handshake import meet
 from kvstore_hvd.comm.process_set import DTYPES
 from kvstore_hvd.mxcompat.autograd import needs_gradient
-
-_warnings: weakref.WeakKeyDictionary[Group, messages.Once] = weakref.WeakKeyDictionary()
-
-Collective = Callable[..., NDArray]
 
 
 def _extreme(choose: Callable[..., Any]) -> Callable[[Any], Any]:
@@ -42,33 +36,42 @@ _COMBINE: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _without_gradient(alternative: str) -> Callable[[Collective], Collective]:
-    """Keeps a collective off the tape, and warns once where that drops a gradient."""
-
-    def decorate(collective: Collective) -> Collective:
-        @functools.wraps(collective)
-        def call(group: Group, value: NDArray, *args: object) -> NDArray:
-            with mxcompat.untracked():
-                result = collective(group, value, *args)
-            if needs_gradient(value):
-                _warnings.setdefault(group, messages.Once()).warn(
-                    collective,
-                    f"No gradient flows back through kv.{collective.__name__}(), whose input is "
-                    f"being recorded. To train through it, use {alternative}. If you need only "
-                    "the values, pass x.detach().",
-                )
-            return result
-
-        return call
-
-    return decorate
+def _refuse_gradient(call: str, value: object, alternative: str) -> None:
+    """The gradient depends on whether the ranks go on to one loss or to several, which only the
+    script knows."""
+    if isinstance(value, NDArray) and needs_gradient(value):
+        raise ValueError(
+            f"No gradient can flow back through kv.{call}(), whose input is being recorded. If you "
+            f"need only the values, pass x.detach(). To train through it, use {alternative}."
+        )
 
 
-@_without_gradient("kvstore_hvd.nn.allreduce(x, kv)")
-def allreduce(group: Group, value: NDArray, op: str) -> NDArray:
-    array, op = _checked("allreduce", value), _checked_op("allreduce", op, OPS, value)
-    meet(group, "kv.allreduce()", shape=array.shape, dtype=dtype_name(array), op=op)
-    return mxcompat.like(reduce_unchecked(group, array, "allreduce", op), value)
+def allreduce(group: Group, value: Any, op: str) -> NDArray:
+    _refuse_gradient("allreduce", value, "allreduce or add_parts of kvstore_hvd.nn")
+    with mxcompat.untracked():
+        array, op = _checked("allreduce", value), _checked_op("allreduce", op, OPS, value)
+        meet(group, "kv.allreduce()", shape=array.shape, dtype=dtype_name(array), op=op)
+        return mxcompat.like(_reduce(group, array, op), value)
+
+
+def _reduce(group: Group, array: NDArray, op: str) -> NDArray:
+    """Gives NumPy's result where Horovod would give another."""
+    if _is_mean_of_halves(array, op):
+        return reduce_unchecked(group, array.astype("float32"), "allreduce", op).astype("float16")
+    result = reduce_unchecked(group, array, "allreduce", op)
+    if op in ("min", "max") and dtype_name(array).startswith("float") and array.size:
+        # MPI and Gloo keep a NaN or drop it, by the order in which they compare.
+        is_nan = np.isnan(array.asnumpy())
+        if any(group.gather_counts(bool(is_nan.any()))):
+            own = mx.nd.array(is_nan.ravel(), mx.cpu(), "int32")
+            anywhere = reduce_unchecked(group, own, "allreduce").asnumpy().reshape(array.shape)
+            result[:] = np.where(anywhere, np.nan, result.asnumpy()).astype(array.dtype)
+    return result
+
+
+def _is_mean_of_halves(array: NDArray, op: str) -> bool:
+    """Their sum could overflow, so NumPy takes it in float32."""
+    return op == "mean" and dtype_name(array) == "float16" and array.size > 0
 
 
 @mxcompat.untracked()
@@ -79,23 +82,28 @@ def allreduce_on_host(group: Group, value: Any, op: str) -> Any:
         raise TypeError(f"allreduce cannot combine {np.asarray(value).dtype}. Give it numbers.")
     if not isinstance(value, np.ndarray):
         meet(group, "kv.allreduce()", shape="a number's", op=op)
-        return _COMBINE[op](group.gather_objects(value))
+        # NumPy would add an unsigned integer to a signed one as floats.
+        own = int(value) if isinstance(value, np.unsignedinteger) else value
+        return _COMBINE[op](group.gather_objects(own))
     meet(group, "kv.allreduce()", shape=value.shape, dtype=value.dtype.name, op=op)
     dtype = getattr(np.ones(1, value.dtype), op)().dtype
-    carried = (
-        dtype if dtype.name in DTYPES else np.dtype("float64" if dtype.kind == "f" else "int64")
-    )
+    carried = np.dtype(dtype.name if dtype.name in DTYPES else "int64")
     if not value.size:
         return value.astype(dtype)
+    if not np.can_cast(value.dtype, carried):
+        # No type of Horovod's holds all values of uint64 or longdouble.
+        return np.asarray(getattr(np.stack(group.gather_objects(value)), op)(0))
     flat = mx.nd.array(value.reshape(-1).astype(carried), mx.cpu(), carried)
-    total = reduce_unchecked(group, flat, "allreduce", op).asnumpy()
+    total = _reduce(group, flat, op).asnumpy()
     return total.astype(dtype, copy=False).reshape(value.shape)
 
 
-@_without_gradient("kvstore_hvd.nn.allgather(x, kv)")
 def allgather(group: Group, value: NDArray) -> NDArray:
-    rows = agree_on_rows(group, value, "kv.allgather()")
-    return mxcompat.like(gather_unchecked(group, mxcompat.legacy(value), rows, "allgather"), value)
+    _refuse_gradient("allgather", value, "allgather or gather of kvstore_hvd.nn")
+    with mxcompat.untracked():
+        rows = agree_on_rows(group, value, "kv.allgather()")
+        whole = gather_unchecked(group, mxcompat.legacy(value), rows, "allgather")
+        return mxcompat.like(whole, value)
 
 
 def agree_on_rows(group: Group, value: NDArray, what: str) -> list[int]:
@@ -105,16 +113,27 @@ def agree_on_rows(group: Group, value: NDArray, what: str) -> list[int]:
     return group.gather_counts(array.shape[0])
 
 
-@_without_gradient("your rows of kvstore_hvd.nn.allreduce(x, kv)")
 def reducescatter(group: Group, value: NDArray, op: str) -> NDArray:
-    array = _checked("reducescatter", value, rows=True)
-    op = _checked_op("reducescatter", op, ("sum", "mean"), value)
-    meet(group, "kv.reducescatter()", shape=array.shape, dtype=dtype_name(array), op=op)
-    return mxcompat.like(blocking.reducescatter(group, array, "reducescatter", op), value)
+    _refuse_gradient("reducescatter", value, "your rows of kvstore_hvd.nn.allreduce(x, kv)")
+    with mxcompat.untracked():
+        array = _checked("reducescatter", value, rows=True)
+        op = _checked_op("reducescatter", op, ("sum", "mean"), value)
+        meet(group, "kv.reducescatter()", shape=array.shape, dtype=dtype_name(array), op=op)
+        if not _is_mean_of_halves(array, op):
+            return mxcompat.like(blocking.reducescatter(group, array, "reducescatter", op), value)
+        own = blocking.reducescatter(group, array.astype("float32"), "reducescatter", op)
+        return mxcompat.like(
+            own.astype("float16") if own.size else empty_like(array, own.shape), value
+        )
 
 
-@_without_gradient("your rows of kvstore_hvd.nn.allgather(x, kv)")
 def alltoall(group: Group, value: NDArray, splits: Any) -> NDArray:
+    _refuse_gradient("alltoall", value, "your rows of kvstore_hvd.nn.allgather(x, kv)")
+    with mxcompat.untracked():
+        return _alltoall(group, value, splits)
+
+
+def _alltoall(group: Group, value: NDArray, splits: Any) -> NDArray:
     array = _checked("alltoall", value, rows=True)
     rows = array.shape[0]
     own = _row_splits(splits, rows, group.size)

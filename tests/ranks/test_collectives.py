@@ -39,6 +39,47 @@ def test_allreduce(kv, any_size, op):
     assert (type(result), result.context) == (mx.nd.NDArray, mx.cpu(1))
 
 
+@several
+@pytest.mark.parametrize("op", ["sum", "mean", "min", "max"])
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64", "int64", "longdouble"])
+def test_allreduce_keeps_the_largest_values_of_a_type(kv, any_size, op, dtype):
+    top = 1 + np.finfo(dtype).eps if dtype == "longdouble" else np.iinfo(dtype).max
+    parts = np.eye(kv.num_workers, dtype=dtype) * np.array(top, dtype)
+    found, expected = kv.allreduce(parts[kv.rank], op), getattr(parts, op)(0)
+    assert (found.dtype, found.tolist()) == (expected.dtype, expected.tolist())
+    if op != "mean":
+        assert kv.allreduce(parts[kv.rank, 0], op) == expected[0].item()
+
+
+@several
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_nan_is_kept_and_a_mean_does_not_overflow(kv, any_size, dtype):
+    own = np.ones(kv.num_workers + 1, dtype)
+    own[kv.rank] = np.nan
+    for op in ("min", "max"):
+        *nans, last = kv.allreduce(on_device(own), op).asnumpy()
+        assert (np.isnan(nans).all(), last) == (True, 1)
+        with mx.np_shape(True):
+            assert np.isnan(kv.allreduce(on_device(np.array(own[0])), op).asnumpy()).all()
+    large = on_device(np.full(2, 60_000, dtype))
+    assert_array_equal(kv.allreduce(large, "mean").asnumpy(), [60_000] * 2)
+    mean = kv.reducescatter(large, "mean")
+    assert (mean.dtype, mean.size) == (large.dtype, kv.rank < 2)
+    assert not mean.size or mean.asscalar() == 60_000
+
+
+@pytest.mark.parametrize("call", ["allreduce", "allgather", "reducescatter", "alltoall"])
+def test_an_array_that_needs_a_gradient_is_refused(kv, call):
+    x, collective = mx.nd.ones((kv.num_workers, 2)), getattr(kv, call)
+    x.attach_grad()
+    with mx.autograd.record():
+        y = 2 * x
+        with pytest.raises(ValueError, match=rf"No gradient can flow back through kv\.{call}"):
+            collective(y)
+        detached = collective(y.detach())
+    assert_array_equal(collective(y).asnumpy(), detached.asnumpy())
+
+
 @pytest.mark.ranks(3, 4)
 def test_a_small_sum_is_taken_in_the_order_of_the_ranks(kv):
     if not horovod().mpi_enabled():
