@@ -63,6 +63,22 @@ def test_thresholds_and_error_feedback(kv, kind):
         assert_array_equal(pushpull(kv, gradients[kv.rank]), sent.sum(0))
 
 
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("kind", ["2bit", "1bit"])
+def test_an_average_is_the_sum_of_what_was_sent_over_the_ranks(kv, kind):
+    def gradients(average):
+        side = Side(kvstore_hvd.create(average=average))
+        net = side.start(sequence(nn.Dense(1, in_units=5)))
+        trainer = side.trainer(net, compression_params={"type": kind, "threshold": 1.5})
+        side.backward(net, 0)
+        trainer.allreduce_grads()
+        return net[0].weight.grad().asnumpy()
+
+    total = gradients(False)
+    assert total.any()
+    assert_near(gradients(True), total / kv.num_workers)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize(
     "compression",

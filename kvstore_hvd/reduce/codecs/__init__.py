@@ -13,7 +13,7 @@ from kvstore_hvd.reduce.codecs.base import Codec, Shape
 from kvstore_hvd.reduce.codecs.error_feedback import ErrorFeedback
 from kvstore_hvd.reduce.codecs.fp16 import Fp16
 from kvstore_hvd.reduce.codecs.powersgd import PowerSGD
-from kvstore_hvd.reduce.codecs.quantizers import OneBit, TwoBit
+from kvstore_hvd.reduce.codecs.quantizers import OneBit, Quantizer, TwoBit
 
 CODECS: dict[str, type[Codec]] = {
     "none": Codec,
@@ -51,6 +51,10 @@ class Compression:
     @property
     def keeps_residuals(self) -> bool:
         return issubclass(CODECS[self.type], ErrorFeedback)
+
+    @property
+    def has_threshold(self) -> bool:
+        return issubclass(CODECS[self.type], Quantizer)
 
     def codec(self, flat: NDArray, shapes: Sequence[Shape], ranks: int) -> Codec:
         chosen = CODECS[self.type]

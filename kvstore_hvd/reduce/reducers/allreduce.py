@@ -14,8 +14,13 @@ class Allreduce(Reducer):
     def start(self, buckets: Sequence[Bucket]) -> None:
         for index, bucket in enumerate(buckets):
             flat = bucket.pack()
-            if self._average:
+            # Dividing first keeps a sum of float16 from overflowing. But a threshold applies to
+            # the gradient itself, and what is sent for it does not shrink with the gradient.
+            divides_last = bucket.compression.has_threshold
+            if self._average and not divides_last:
                 flat /= self._group.size
             bucket.encoded_sum.start(priority=-index)
+            if self._average and divides_last:
+                flat /= self._group.size
             bucket.unpack()
             bucket.holds_sum = True
