@@ -13,6 +13,7 @@ from types import ModuleType
 
 # The file and the function that adapt each module, once it has been imported.
 _ADAPTERS = {
+    "gluonts.mx.context": ("gluonts", "adapt_context"),
     "gluonts.mx.trainer._base": ("gluonts", "adapt_trainer"),
     "gluonts.mx.model.estimator": ("gluonts", "adapt_estimator"),
     "sockeye.train": ("sockeye", "adapt"),

@@ -25,6 +25,22 @@ from kvstore_hvd.store import Horovod, internals
 from kvstore_hvd.toolkits.common import average_gradients
 
 
+def adapt_context(module: Any) -> None:
+    """GluonTS takes gpu(0) unless the script names another, and NCCL refuses a GPU twice."""
+
+    def own_gpu() -> int:
+        # A scheduler may have shown each rank only its own.
+        return Horovod().local_rank % module.num_gpus() if module.num_gpus() else 0
+
+    @wrap(module, "get_mxnet_context")
+    def default_context(original: Method, gpu_number: int | None = None) -> Any:
+        return original(own_gpu() if gpu_number is None else gpu_number)
+
+    @wrap(module.MXContext, "validate")
+    def read_context(original: Method, v: object) -> Any:
+        return original(f"gpu({own_gpu()})" if v == "gpu" else v)
+
+
 def adapt_trainer(module: Any) -> None:
     if not registry.is_our_name("device"):  # the name that its Trainer asks for
         return
