@@ -73,7 +73,8 @@ def add_up(empty: Metric, parts: Sequence[State]) -> None:
             names = [prefix + name for prefix in _PREFIXES for name in _COUNTS]
             counts = {name: _sum(part[name] for part in parts) for name in names}
             vars(_tallies(empty)).update(parts[0], **counts)
-            empty.update([], [])  # computes the score from the counts
+            stock = metric.F1 if isinstance(empty, metric.F1) else metric.MCC
+            stock.update(empty, [], [])  # computes the score from the counts
         return
     for name in parts[0].keys() - {"moments", *_CONFUSIONS}:
         setattr(empty, name, _sum(part[name] for part in parts))

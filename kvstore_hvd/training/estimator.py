@@ -20,11 +20,13 @@ from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.params.provenance import history
 from kvstore_hvd.store import internals
 from kvstore_hvd.training.custom_metrics import figures
+from kvstore_hvd.training.join import wait_for_others
 from kvstore_hvd.training.metrics import check_mergeable, merge_in_place, with_members
 from kvstore_hvd.training.sampler import DistributedSampler
 
 Estimator = Any
-_AFTER_VALIDATION = -999  # the stock handlers that compute metrics have the priority -1000
+# The stock handlers that compute metrics have the priority -1000.
+_BEFORE_VALIDATION, _AFTER_VALIDATION = -1001, -999
 _WRITERS = "horovod_writers"
 
 
@@ -33,7 +35,11 @@ def install() -> None:
     def for_fit(original: Method, self: Estimator, *args: Any) -> list[object]:
         handlers = original(self, *args)
         group = _group(self)
-        return _with(handlers, _Fit(self, group, handlers)) if group else handlers
+        if not group:
+            return handlers
+        if _is_in_join(group):
+            handlers = _with(handlers, _Join(group))
+        return _with(handlers, _Fit(self, group, handlers))
 
     @wrap(stock.Estimator, "evaluate")
     def evaluate(
@@ -45,7 +51,8 @@ def install() -> None:
     ) -> None:
         # With any other sampler, one rank may be evaluating alone.
         inner = getattr(loaders.batch_sampler(val_data), "__dict__", {}).values()
-        if (group := _group(self)) and any(isinstance(one, DistributedSampler) for one in inner):
+        is_divided = any(isinstance(one, DistributedSampler) for one in inner)
+        if is_divided and (group := _group(self)) and not _is_in_join(group):
             single = isinstance(event_handlers, event_handler.EventHandler)
             given = [event_handlers] if single else event_handlers or []
             event_handlers = [*given, _Evaluation(group)]
@@ -107,6 +114,18 @@ class _Evaluation(stock.EpochEnd):
         _merge_in_place(estimator.val_metrics, self._group)
 
 
+class _Join(stock.EpochEnd):
+    """Inside join(), makes the ranks end each epoch together."""
+
+    priority = _BEFORE_VALIDATION
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        wait_for_others(self._group)
+
+
 class _Fit(stock.BatchBegin, stock.BatchEnd, stock.EpochEnd):
     """Has all ranks' state in the metrics whenever a stock handler of any rank reads them."""
 
@@ -125,6 +144,13 @@ class _Fit(stock.BatchBegin, stock.BatchEnd, stock.EpochEnd):
         intervals, periods, files = zip(*model_group.gather_objects(own))
         self._intervals = {n for theirs in intervals for n in theirs if isinstance(n, int)}
         self._periods = {n for theirs in periods for n in theirs if n}
+        if _is_in_join(group):  # within an epoch, some ranks may have no batch to end
+            self._intervals = set()
+            if self._periods:
+                raise ValueError(
+                    "Inside join(), a rank that has run out of data cannot take part in a "
+                    "CheckpointHandler's batch_period. Use epoch_period."
+                )
         for saver in savers:
             is_common = all(_files_of(saver) in theirs for theirs in files)
             vars(saver)[_WRITERS] = model_group if is_common else None
@@ -165,12 +191,12 @@ class _Fit(stock.BatchBegin, stock.BatchEnd, stock.EpochEnd):
 
 
 def _group(estimator: Estimator) -> Group | None:
-    """Inside join() the ranks are not in step, and each is left to itself."""
     replica = replica_of(estimator.trainer)
-    in_step = (
-        replica and replica.group.size > 1 and replica.group.ranks not in history.setting_aside
-    )
-    return replica.group if replica and in_step else None
+    return replica.group if replica and replica.group.size > 1 else None
+
+
+def _is_in_join(group: Group) -> bool:
+    return group.ranks in history.setting_aside
 
 
 def _with(handlers: list[object], ours: object) -> list[object]:

@@ -10,13 +10,17 @@ from mxnet.gluon import Trainer
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import handshake
+from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel.replica import Replica
 from kvstore_hvd.frontends import module
 from kvstore_hvd.frontends.trainer import replica_of
 from kvstore_hvd.mxcompat import modules
+from kvstore_hvd.plans.stalls import Ranks
 
 if TYPE_CHECKING:
     from mxnet.module import Module
+
+_open: dict[Ranks, dict[str, Replica]] = {}  # the replicas of each group's outermost block
 
 
 @contextlib.contextmanager
@@ -31,23 +35,40 @@ def join(trainer: Trainer | Module, *others: Trainer | Module) -> Iterator[None]
     with contextlib.ExitStack() as joined:
         for replica in replicas.values():
             joined.enter_context(replica.joined())
+        if _open.setdefault(group.ranks, replicas) is replicas:
+            joined.callback(_open.pop, group.ranks)
         yield
-        followed = 0
-        while outcome := handshake.follow(group):
-            if outcome.note.order.replica not in replicas:
-                raise RuntimeError(
-                    f"Another rank is in {outcome.note.what}, but that Trainer was not given to "
-                    "join()."
-                )
-            replicas[outcome.note.order.replica].shadow(outcome)
-            followed += 1
-    counts = group.gather_counts(followed)
-    for name in sorted(replicas):
-        replicas[name].catch_up(counts.index(0) if any(counts) else None)
+        leader = _follow(group, replicas)
+    _catch_up(replicas, leader)
     for one in (trainer, *others):
         if not isinstance(one, Trainer):
             for part in (one, *modules.parts(one)):
                 modules.mark_weights_changed(part)
+
+
+def wait_for_others(group: Group) -> None:
+    """Inside a block, takes part in the others' steps until all ranks are here."""
+    replicas = _open[group.ranks]
+    _catch_up(replicas, _follow(group, replicas))
+
+
+def _follow(group: Group, replicas: dict[str, Replica]) -> int | None:
+    """Returns a rank that had data to the last, or None if all had."""
+    followed = 0
+    while outcome := handshake.follow(group):
+        if outcome.note.order.replica not in replicas:
+            raise RuntimeError(
+                f"Another rank is in {outcome.note.what}, but that Trainer was not given to join()."
+            )
+        replicas[outcome.note.order.replica].shadow(outcome)
+        followed += 1
+    counts = group.gather_counts(followed)
+    return counts.index(0) if any(counts) else None
+
+
+def _catch_up(replicas: dict[str, Replica], leader: int | None) -> None:
+    for name in sorted(replicas):
+        replicas[name].catch_up(leader)
 
 
 def _replicas(one: Trainer | Module) -> list[Replica]:

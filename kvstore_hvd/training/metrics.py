@@ -52,11 +52,10 @@ def merged(one: Metric, group: Group) -> Metric:
         share: Any = None
         if record.merged is None:
             share = custom_metrics.share(one) if is_custom else _share(one)
-    shares = group.gather_objects(share)
-    if all(share is None for share in shares):
+    # A rank that still holds the result of an earlier merge has had no batch since.
+    shares = [share for share in group.gather_objects(share) if share is not None]
+    if not shares:
         return one
-    if any(share is None for share in shares):
-        raise ValueError(f"The metric '{one.name}' has been reset on some ranks only.")
     whole = custom_metrics.merge(one, shares) if is_custom else _merge(one, shares)
     vars(whole).update({name: _merged_part(part, group) for name, part in parts.items()})
     figures = custom_metrics.figures(whole)

@@ -27,7 +27,7 @@ from kvstore_hvd.mxcompat.metrics import Metric, metric
 from kvstore_hvd.params.provenance import history
 from kvstore_hvd.store import Horovod
 from kvstore_hvd.training.join import join
-from kvstore_hvd.training.metrics import check_mergeable, merge_in_place
+from kvstore_hvd.training.metrics import check_mergeable, merge_in_place, merged
 
 _END = object()
 
@@ -52,6 +52,8 @@ def _fit(original: Method, *args: Any, **kwargs: Any) -> None:
         for name in ("eval_metric", "validation_metric"):
             given[name] = metric.create(given[name])
         fit = _Fit(given)
+        if given["batch_end_callback"] is not None:
+            given["batch_end_callback"] = fit.callbacks
         given["train_data"] = _StandIn(given["train_data"], fit.train)
         if given["eval_data"] is not None:
             given["eval_data"] = _StandIn(given["eval_data"], fit.validate)
@@ -71,6 +73,11 @@ class _Fit:
         self._validation_metric: Metric = arguments["validation_metric"]
         self._validates = arguments["eval_data"] is not None
         self._all_validate = False
+        given = arguments["batch_end_callback"] or []
+        callbacks = list(given) if isinstance(given, (list, tuple)) else [given]
+        self._meters = [one for one in callbacks if isinstance(one, mx.callback.Speedometer)]
+        self.callbacks = [self._with_all(one) if one in self._meters else one for one in callbacks]
+        self._shown: Metric | None = None  # all ranks' metric, if a Speedometer is about to log
 
     def train(self, data: Any) -> Iterator[object]:
         if not (group := self._group()):
@@ -78,11 +85,13 @@ class _Fit:
             return
         batches, first_step = iter(data), self._steps()
         batch = next(batches, _END)
-        while (with_data := self._count(group, batch is not _END)) == group.size:
+        with_data = self._count(group, batch is not _END, 0)
+        while with_data == group.size:
             yield batch
             if self._steps() == 1:
                 check_mergeable(self._metric)
             batch = next(batches, _END)
+            with_data = self._count(group, batch is not _END, self._steps() - first_step - 1)
         has_trained = self._steps() > first_step
         if with_data and not has_trained:
             raise ValueError(
@@ -92,7 +101,7 @@ class _Fit:
         with join(self._module) if with_data else contextlib.nullcontext():
             while batch is not _END:
                 yield batch
-                batch = next(batches, _END)
+                batch, self._shown = next(batches, _END), None
         if has_trained:  # an SVRGModule also goes through the data for its full gradient
             merge_in_place(self._metric, group)
 
@@ -102,11 +111,27 @@ class _Fit:
         if self._all_validate and (group := self._group()):
             merge_in_place(self._validation_metric, group)
 
-    def _count(self, group: Group, has_batch: bool) -> int:
+    def _count(self, group: Group, has_batch: bool, number: int) -> int:
+        """The ranks that have another batch. `fit` is about to call back for batch `number`."""
+        logging = [meter for meter in self._meters if number > 0 and number % meter.frequent == 0]
+        own = has_batch, self._validates, len(logging), any(one.auto_reset for one in logging)
         note = handshake.Note("the next batch of Module.fit()", {})
-        sums = handshake.attend(group, lambda: note, (has_batch, self._validates)).sums
-        self._all_validate = sums[1] == group.size
-        return int(sums[0])
+        with_data, validating, logs, resets = handshake.attend(group, lambda: note, own).sums
+        self._all_validate = validating == group.size
+        self._shown = merged(self._metric, group) if logs else None
+        if resets and not own[-1] and with_data:  # as another rank's Speedometer does
+            self._metric.reset_local()
+        return int(with_data)
+
+    def _with_all(self, meter: Any) -> Callable[[Any], None]:
+        def call(progress: Any) -> None:
+            if self._shown is None:
+                return meter(progress)
+            meter(progress._replace(eval_metric=self._shown))
+            if meter.auto_reset and progress.nbatch % meter.frequent == 0:
+                self._metric.reset_local()
+
+        return call
 
     def _replica(self) -> Any:
         return next(map(replica_of, _trained_parts(self._module)), None)

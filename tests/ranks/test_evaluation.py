@@ -26,7 +26,7 @@ from kit import (
 from mxnet import gluon
 from mxnet.gluon.contrib import estimator
 
-from kvstore_hvd import DistributedSampler, reduce_metric
+from kvstore_hvd import DistributedSampler, join, reduce_metric
 from kvstore_hvd.training.metrics import merged
 
 pytestmark = pytest.mark.ranks(3)
@@ -394,6 +394,25 @@ def test_the_estimator_refuses_a_metric_in_its_first_batch(kv):
     with pytest.raises(ValueError, match="'training custom' cannot be merged"):
         model.fit(gluon.data.DataLoader(gluon.data.ArrayDataset(*side.batch(0)), 1), epochs=1)
     assert trainer.optimizer.num_update == 1
+
+
+@pytest.mark.first_cpu
+def test_inside_join_each_epoch_ends_with_all_ranks_figures(kv):
+    class Figures(estimator.EpochEnd):
+        def epoch_end(self, model, *args, **kwargs):
+            metrics = *model.train_metrics, *model.val_metrics
+            seen.append([figure for one in metrics for figure in (one.get()[1], one.num_inst)])
+
+    seen, side = [], Side(kv, sizes=[2, 6, 4])
+    net = side.start(mlp())
+    trainer = side.trainer(net)
+    model = estimator.Estimator(net, gluon.loss.L2Loss(), metric.Loss(), trainer=trainer)
+    loader = gluon.data.DataLoader(gluon.data.ArrayDataset(*side.batch(0)), 2)
+    with join(trainer):
+        model.fit(loader, loader, epochs=2, event_handlers=[Figures()])
+    assert kv.allgather_object(seen) == [seen] * 3
+    assert {count for figures in seen for count in figures[1::2]} == {12}
+    assert trainer.optimizer.num_update == 6
 
 
 @pytest.mark.first_cpu

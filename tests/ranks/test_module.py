@@ -2,11 +2,12 @@
 
 import logging
 import os
+import re
 
 import mxnet as mx
 import numpy as np
 import pytest
-from kit import Side, both_modes, compare, only_mxnet_1
+from kit import Side, assert_near, both_modes, compare, only_mxnet_1
 
 pytestmark = only_mxnet_1
 SETTINGS = {"learning_rate": 0.1, "momentum": 0.9, "wd": 0.01}
@@ -121,6 +122,31 @@ def test_fit_trains_on_all_batches_and_reports_all_ranks(kv, bucketing, lengths)
         return {**weights(module), "figures": np.array(figures)}
 
     compare(kv, scenario)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("sharded", [False])
+def test_a_speedometer_on_one_rank_shows_all_ranks(kv, caplog):
+    def figures(side):
+        caplog.clear()
+        module = mx.mod.Module(regression(mx.sym.var("data")), ["data"], ["label"])
+        mx.random.seed(side.ranks[0])
+        module.fit(
+            Batches(side, (7, 7, 7)),
+            eval_metric=["mse", "loss"],
+            batch_end_callback=mx.callback.Speedometer(4, 2) if kv.rank == 0 else None,
+            kvstore=None if side.alone else kv,
+            optimizer_params={"rescale_grad": 1 / 12},
+            initializer=mx.init.Xavier(),
+            num_epoch=2,
+        )
+        return [float(n) for n in re.findall(r"(?:mse|loss)=(\S+)", caplog.text)]
+
+    caplog.set_level(logging.INFO)
+    found = figures(Side(kv))
+    if kv.rank == 0:
+        assert len(found) == 16
+        assert_near(found, figures(Side(kv, alone=True)))
 
 
 @pytest.mark.ranks(3)
