@@ -6,11 +6,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from kvstore_hvd.cli import doctor, install, run
+from kvstore_hvd.cli import doctor, install, probe, run
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="kvstore-hvd", description="Horovod training for MXNet.")
+    version = probe.version("kvstore-hvd") or "(not installed by pip)"
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     installer = commands.add_parser("install", help="add MXNet and MPI, and build Horovod for them")

@@ -166,6 +166,7 @@ def _check_job(findings: _Findings, controller: str, flags: list[str]) -> None:
         "-np",
         "2",
         f"--{controller.lower()}",
+        "--disable-cache",  # it lies under HOME, which may be read-only
         *flags,
     ]
     job = subprocess.run(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import sys
@@ -19,7 +20,11 @@ _NUMPY = "numpy>=1.20,<1.24"
 
 def install(mxnet_version: str | None, rebuild: bool) -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvstore_hvd"
-    cache.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):
+        cache.mkdir(parents=True, exist_ok=True)
+    if not os.access(cache, os.W_OK):  # HOME is read-only in many containers
+        cache = Path(sys.prefix, "var", "cache", "kvstore_hvd")
+        cache.mkdir(parents=True, exist_ok=True)
     steps = Steps(cache / time.strftime(f"install-%Y%m%d-%H%M%S-{os.getpid()}.log"))
     print(f"Logging to {steps.log}", flush=True)
 

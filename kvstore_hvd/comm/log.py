@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 import sys
 
+from kvstore_hvd.comm import events
+
 _logger = logging.getLogger("kvstore_hvd")
 
 
@@ -13,6 +15,12 @@ def warning(text: str) -> None:
 
 
 def fatal(text: str) -> None:
+    """Says why the job has failed."""
+    ending(text)
+    events.send("failed", text)
+
+
+def ending(text: str) -> None:
     """Why a job ends reaches stderr however logging is set up, and even if it is stuck."""
     if sys.__stderr__ and not sys.__stderr__.closed:
         sys.__stderr__.write(f"kvstore_hvd: {text}\n")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import signal
-import sys
 import time
 from collections.abc import Sequence
 
 from kvstore_hvd.cli.launch.attempt import Attempt
 from kvstore_hvd.cli.launch.flags import CommandLine, NoHostsError
+from kvstore_hvd.cli.launch.output import say
 
 _SET_CHILD_SUBREAPER = 36
 _HOSTS_SECONDS = 600  # as Horovod's --elastic-timeout
@@ -29,20 +29,24 @@ def launch(words: Sequence[str]) -> int:
             break
         attempt = Attempt(line, hosts)
         status = attempt.follow(signals)
+        if signals or attempt.findings.is_preempted:
+            how = "interrupted" if signal.SIGINT in signals else "preempted"
+            by = f" by {signal.Signals(signals[0]).name}" if signals else ""
+            say(f"the job was {how}{by}, and has ended with status {status}.")
         if not status or signals:
             return status
         cause = f"status {status}: {attempt.findings.cause}".rstrip(": ")
         first_cause = first_cause or cause
         if restart < line.restarts:
-            _say(f"restart {restart + 1} of {line.restarts}, since the job has ended with {cause}")
+            say(f"restart {restart + 1} of {line.restarts}, since the job has ended with {cause}")
     if signals:
         return 128 + signals[0]
     if first_cause and line.restarts:
-        _say(f"giving up. The first failure had {first_cause}")
+        say(f"giving up. The first failure had {first_cause}")
     return status
 
 
-def _await_hosts(line: CommandLine, signals: list[int]) -> dict[str, object] | None:
+def _await_hosts(line: CommandLine, signals: list[int]) -> dict[str, int] | None:
     patience = line.settings.elastic_timeout
     deadline = time.monotonic() + (_HOSTS_SECONDS if patience is None else patience)
     said = ""
@@ -51,13 +55,9 @@ def _await_hosts(line: CommandLine, signals: list[int]) -> dict[str, object] | N
             return line.hosts_now()
         except NoHostsError as error:
             if time.monotonic() > deadline:
-                _say(f"{error}, and --elastic-timeout is over.")
+                say(f"{error}, and --elastic-timeout is over.")
                 break
             if str(error) != said:
-                _say(f"waiting, since {(said := str(error))}.")
+                say(f"waiting, since {(said := str(error))}.")
             time.sleep(1)
     return None
-
-
-def _say(text: str) -> None:
-    print(f"kvstore-hvd launch: {text}", file=sys.stderr, flush=True)

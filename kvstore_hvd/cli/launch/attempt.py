@@ -8,11 +8,11 @@ import json
 import os
 import selectors
 import signal
-import socket
 import subprocess
 import sys
 import sysconfig
 import time
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
@@ -22,7 +22,7 @@ import psutil
 from kvstore_hvd import native
 from kvstore_hvd.cli.launch import horovodrun, rank
 from kvstore_hvd.cli.launch.flags import CommandLine
-from kvstore_hvd.cli.launch.output import Findings, Lines
+from kvstore_hvd.cli.launch.output import Findings, Lines, say
 
 # After a rank has given the job up. mpirun would wait for a lost host until TCP does.
 _ENDING_SECONDS = 20
@@ -32,15 +32,15 @@ _TICK = 0.1
 class Attempt:
     """Passes the job's output out and signals in, and leaves no process behind."""
 
-    def __init__(self, line: CommandLine, hosts: dict[str, object]) -> None:
-        self.findings = Findings()
-        self._line = line
-        self._ranks: list[
-            tuple[int, str, str]
-        ] = []  # the process, its host, and that one's address
-        self._forwarded: list[int] = []
-        command = [sys.executable, "-I", "-S", rank.__file__, rank.encode(line.command)]
-        program = horovodrun.__file__, _deaf_library(), json.dumps({**hosts, "command": command})
+    def __init__(self, line: CommandLine, hosts: dict[str, int]) -> None:
+        self._name = uuid.uuid4().hex
+        self.findings = Findings(rank.mark(self._name))
+        self._line, self._hosts = line, hosts
+        self._passed_on = 0, 0  # so many signals, to so many ranks
+        self._senders: list[tuple[str, subprocess.Popen[bytes]]] = []
+        command = rank.program("supervise", self._name, rank.encode(line.command))
+        settings = json.dumps({**line.overrides(hosts), "command": command})
+        program = horovodrun.__file__, _deaf_library(), settings
         self._process = subprocess.Popen(
             [sys.executable, *program, "-np", "0", *line.flags, "command"],
             stdout=subprocess.PIPE,
@@ -61,11 +61,11 @@ class Attempt:
                 if deadline is None and self.findings.is_ending:
                     deadline = time.monotonic() + _ENDING_SECONDS
                 overdue = deadline is not None and time.monotonic() > deadline
-                if overdue or signals.count(signal.SIGINT) > 1 or (signals and not self._ranks):
+                started = self.findings.hosts
+                if overdue or signals.count(signal.SIGINT) > 1 or (signals and not started):
                     break
-                for number in signals[len(self._forwarded) :]:
-                    self._forwarded.append(number)
-                    self._signal(self._ranks, number)
+                self._pass_on_signals(list(signals))
+                self._check_senders()
         finally:
             gave_up = self._process.poll() is None
             self._process.kill()
@@ -89,38 +89,40 @@ class Attempt:
         return bool(ready)
 
     def _pass_on(self, lines: Iterable[bytes], target: BinaryIO) -> None:
-        shown = []
-        for line in lines:
-            if (
-                greeted := line.partition(rank.GREETING.encode())[2]
-                .decode(errors="replace")
-                .split()
-            ):
-                self._ranks.append((int(greeted[0]), greeted[1], greeted[2]))
-                for number in self._forwarded:
-                    self._signal(self._ranks[-1:], number)
-            else:
-                self.findings.read(line)
-                shown.append(line)
+        shown = b"".join(map(self.findings.read, lines))
         with contextlib.suppress(OSError):  # a reader that has gone must not cut a save short
-            target.write(b"".join(shown))
+            target.write(shown)
             target.flush()
 
-    def _signal(self, ranks: list[tuple[int, str, str]], number: int) -> None:
-        number = signal.SIGTERM if number == signal.SIGHUP else number
-        ours = {process.pid for process in psutil.Process().children(recursive=True)}
-        elsewhere: dict[str, list[str]] = {}
-        for pid, host, address in ranks:
-            if host != socket.gethostname():
-                elsewhere.setdefault(address, []).append(str(pid))
-            elif pid in ours:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, number)
-        for address, pids in elsewhere.items():
-            kill = f"kill -s {signal.Signals(number).name[3:]} {' '.join(pids)}"
-            subprocess.Popen(
-                self._line.on_host(address, kill), shell=True, stdin=subprocess.DEVNULL
-            )
+    def _pass_on_signals(self, signals: list[int]) -> None:
+        sent, ranks = self._passed_on
+        self._passed_on = len(signals), len(self.findings.hosts)
+        if sent and ranks < len(self.findings.hosts):
+            sent -= 1  # a rank that has started since then needs the last one too
+        for turn in range(sent, len(signals)):
+            number = signal.SIGTERM if signals[turn] == signal.SIGHUP else signals[turn]
+            request = rank.request(signal.Signals(number), turn)
+            command = rank.program("signal", self._name, str(request))
+            # A host's own name need not resolve, so it serves only where the user gave none.
+            for host in self._hosts or set(self.findings.hosts):
+                sender = subprocess.Popen(
+                    self._line.on_host(host, command),
+                    shell=True,
+                    stdin=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
+                self._senders.append((host, sender))
+
+    def _check_senders(self) -> None:
+        for host, sender in list(self._senders):
+            if sender.poll() is None:
+                continue
+            self._senders.remove((host, sender))
+            if sender.returncode:
+                say(
+                    f"cannot reach the ranks on {host}, which have not had the signal: the login "
+                    f"has ended with status {sender.returncode}. Check ssh, and send it again."
+                )
 
 
 @functools.cache

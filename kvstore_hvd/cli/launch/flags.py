@@ -8,14 +8,18 @@ import io
 import os
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 from horovod.runner import launch
 from horovod.runner.util import network, remote
+
+from kvstore_hvd.cli.launch import hosts
 
 _DISCOVERY_SECONDS = 60
 _OWN = argparse.ArgumentParser(
@@ -64,51 +68,74 @@ class CommandLine(NamedTuple):
             sys.exit("kvstore-hvd launch: --restarts must not be negative.")
         return cls(own.restarts, flags, settings, _runnable(list(words[start:])))
 
-    def hosts_now(self) -> dict[str, object]:
-        """The settings that make the next start use the hosts that are there."""
+    def hosts_now(self) -> dict[str, int]:
+        """The ranks that each host gets in the next start. Empty if no flag names any host."""
         settings = self.settings
-        if not settings.host_discovery_script:
-            return {}
         least = settings.min_num_proc or settings.num_proc
         most = settings.max_num_proc or settings.num_proc or sys.maxsize
+        if settings.host_discovery_script:
+            found = self._discover()
+        elif settings.hosts or settings.hostfile:
+            found = self._listed()
+        else:
+            return {}
+        if (room := sum(found.values())) < least:
+            problem = f"the hosts have room for {room} ranks, and the job needs {least}"
+            if settings.host_discovery_script:
+                raise NoHostsError(problem)
+            sys.exit(f"kvstore-hvd launch: {problem}. Give them more slots, or lower -np.")
+        if not settings.host_discovery_script:
+            return found  # --mpi-args may deal the ranks to them in another way
         taken: dict[str, int] = {}
-        for host, slots in self._discover().items():
+        for host, slots in found.items():
             if share := min(slots, most - sum(taken.values())):
                 taken[host] = share
-        if (ranks := sum(taken.values())) < least:
-            raise NoHostsError(f"the hosts have room for {ranks} ranks, and the job needs {least}")
-        elastic = "host_discovery_script", "min_num_proc", "max_num_proc"
-        hosts = ",".join(f"{host}:{slots}" for host, slots in taken.items())
-        # If only this host is left, Horovod refuses any interface but the loopback.
-        unset = elastic if network.filter_local_addresses(list(taken)) else (*elastic, "nics")
-        return {**dict.fromkeys(unset), "num_proc": ranks, "hosts": hosts}
+        return taken
 
-    def on_host(self, host: str, command: str) -> str:
+    def overrides(self, slots: dict[str, int]) -> dict[str, object]:
+        """The settings of horovodrun's that make it use these hosts."""
+        # Its cache lies under HOME, which may be read-only, and would vouch for a lost host.
+        changed: dict[str, object] = {"disable_cache": True, "slots": None}
+        if slots:
+            changed["hosts"] = ",".join(f"{host}:{count}" for host, count in slots.items())
+        if self.settings.host_discovery_script:
+            changed.update(host_discovery_script=None, min_num_proc=None, max_num_proc=None)
+            changed["num_proc"] = sum(slots.values())
+            if not network.filter_local_addresses(list(slots)):
+                changed["nics"] = None  # on this host alone, Horovod takes only the loopback
+        return changed
+
+    def on_host(self, host: str, command: list[str]) -> str:
         """A shell command that runs `command` there, in the way that horovodrun would."""
+        if host == socket.gethostname() or not network.filter_local_addresses([host]):
+            return shlex.join(command)
         login = self.settings.ssh_port, self.settings.ssh_identity_file
-        return remote.get_remote_command(command, shlex.quote(host), *login, timeout_s=10)
+        words = shlex.quote(shlex.join(command))
+        return remote.get_remote_command(words, shlex.quote(host), *login, timeout_s=10)
+
+    def _listed(self) -> dict[str, int]:
+        settings = self.settings
+        try:
+            if settings.hosts:
+                lines = settings.hosts.split(",")
+            else:
+                lines = hosts.lines_of(Path(settings.hostfile).expanduser().read_bytes())
+            return hosts.from_file(hosts.parse(lines), settings.slots, settings.num_proc)
+        except (OSError, ValueError) as error:
+            sys.exit(f"kvstore-hvd launch: {settings.hostfile or '-H'}: {error}")
 
     def _discover(self) -> dict[str, int]:
         script = self.settings.host_discovery_script
         try:
             # Horovod takes a command for a shell here.
-            output = subprocess.check_output(
-                script, shell=True, text=True, timeout=_DISCOVERY_SECONDS
-            )
+            output = subprocess.check_output(script, shell=True, timeout=_DISCOVERY_SECONDS)
+            return hosts.from_script(hosts.parse(hosts.lines_of(output)), self.settings.slots)
         except subprocess.SubprocessError as error:
             if getattr(error, "returncode", 0) in (126, 127):
                 sys.exit(f"kvstore-hvd launch: cannot run {script!r}. Give an executable's path.")
             raise NoHostsError(f"the discovery script has failed: {error}") from None
-        found = {}
-        for line in filter(str.strip, output.splitlines()):
-            host, _, slots = map(str.strip, line.partition(":"))
-            if not (slots := slots or str(self.settings.slots)).isdecimal():
-                sys.exit(
-                    f"kvstore-hvd launch: the discovery script has printed {line!r}. "
-                    "It must print host:slots, or a host's name if --slots-per-host is given."
-                )
-            found[host] = int(slots)
-        return found
+        except ValueError as error:
+            sys.exit(f"kvstore-hvd launch: the discovery script's output: {error}")
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:

@@ -1,20 +1,19 @@
-"""Makes whole lines of what a launcher has cut up, and finds in them why a job has failed."""
+"""Makes whole lines of what a launcher has cut up, and reads the ranks' events in them."""
 
 from __future__ import annotations
 
+import json
 import re
+import sys
 from collections.abc import Iterator
+from typing import Any
 
 # How Open MPI, and Horovod under Gloo, mark each piece of a rank's output, with or without a time.
 _TIME = rb"(?:\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d \d{4})?"
 _TAG = re.compile(_TIME + rb"(\[(?:[\w.@-]+,)?\d+\]<std(?:out|err)>:)")
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\n|\r)")
-_CAUSE = re.compile(
-    r"^[\w.]*(Error|Exception|Interrupt)\b|exited on signal|exit with status code"
-    r"|kvstore_hvd: .*(has ended|has not reached|heard nothing|has waited|has not started)"
-)
-_ENDING = re.compile(r"Ending the job\.($| KVSTORE_HVD)|kvstore_hvd: .*which ends the job")
-_GLOO_STATUS = re.compile(r"^Exit code: (-?\d+)")
+# The last line of a Python traceback. A script may fail before it has made the store.
+_EXCEPTION = re.compile(rb"[\w.]*(Error|Exception|Interrupt)\b")
 
 
 class Lines:
@@ -54,19 +53,45 @@ class Lines:
 
 
 class Findings:
-    """What the lines of one start have said."""
+    """What the events of one start have said."""
 
-    def __init__(self) -> None:
+    def __init__(self, mark: str) -> None:
+        self.hosts: list[str] = []  # for each rank that has started, its host's own name
         self.cause = ""
         self.is_ending = False  # whether a rank has given the job up
-        self.status: int | None = None
+        self.is_preempted = False
+        self.status = 0  # of the first rank that has failed
+        self._mark = mark.encode()
 
-    def read(self, line: bytes) -> None:
-        if b"<stdout>:" in line:  # the script's own words
-            return
-        text = _TAG.sub(b"", line).decode(errors="replace").strip()
-        if not self.cause and _CAUSE.search(text):
-            self.cause = line.decode(errors="replace").strip()
-        self.is_ending |= bool(_ENDING.match(text))
-        if status := _GLOO_STATUS.match(text):
-            self.status = int(status[1])
+    def read(self, line: bytes) -> bytes:
+        """Returns what the user is to see of the line."""
+        text, is_event, record = line.partition(self._mark)
+        words = _TAG.sub(b"", text).strip()
+        if not self.cause and b"<stdout>:" not in text and _EXCEPTION.match(words):
+            self.cause = text.decode(errors="replace").strip()
+        if not is_event:
+            return line
+        try:
+            self._note(json.loads(record))
+        except ValueError:  # the launcher has cut it short, or has put words of its own in it
+            return line
+        # MPICH's tag is a number in brackets.
+        return text + b"\n" if words.strip(b"[0123456789]") else b""
+
+    def _note(self, record: dict[str, Any]) -> None:
+        event, status = record["event"], record.get("status", 0)
+        if event == "started":
+            self.hosts.append(record["host"])
+        elif event == "preempted":
+            self.is_preempted = True
+        elif event == "failed":
+            self.is_ending = True
+            self.cause = self.cause or record["text"].partition("\n")[0]
+        elif status:
+            how = f"was killed by signal {-status}" if status < 0 else "has failed"
+            self.cause = self.cause or f"rank {record['rank']} {how}"
+            self.status = self.status or status
+
+
+def say(text: str) -> None:
+    print(f"kvstore-hvd launch: {text}", file=sys.stderr, flush=True)
