@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,7 +29,7 @@ class CollectiveLog:
         self.verbose = False
         self.steps = self.bytes_sent = 0  # of all the stores
         self.latest_call: dict[Ranks, str] = {}  # what the newest handshake is for
-        self.blocked: tuple[str, float] | None = None
+        self.blocked: dict[object, str] = {}  # the name of each wait that is under way
         self._slots: dict[Ranks, dict[str, tuple[int, str]]] = defaultdict(dict)
         self._process = os.getpid()
         self._lock = threading.Lock()  # backward functions run on threads of their own
@@ -64,8 +63,9 @@ class CollectiveLog:
 
     @contextlib.contextmanager
     def waiting(self, name: str) -> Iterator[None]:
-        self.blocked = name, time.monotonic()
+        wait = object()
+        self.blocked[wait] = name
         try:
             yield
         finally:
-            self.blocked = None
+            del self.blocked[wait]

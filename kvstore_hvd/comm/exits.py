@@ -20,7 +20,8 @@ import mxnet as mx
 import psutil
 
 from kvstore_hvd.comm import log
-from kvstore_hvd.mxcompat.c_api import SHUTDOWN_HOOK
+from kvstore_hvd.mxcompat.c_api import LIB, SHUTDOWN_HOOK
+from kvstore_hvd.native.library import library
 
 # The seconds that a failed script has for its hooks, threads and exit handlers.
 GRACE = 10.0
@@ -65,6 +66,18 @@ def skip_native_cleanup(status: int | None = None) -> None:
         libc.on_exit(libc["_exit"], None)
     else:
         libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(status), None)
+
+
+def die_of_crashes() -> None:
+    """A segmentation fault then prints Python's stack, and ends the process at once."""
+    library().kvstore_hvd_die_of_crashes(LIB.MXGetVersion)
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2, all_threads=False)
+
+
+def set_alarm(seconds: float, text: str = "") -> None:
+    """Unless this is called again in time, the process ends, GIL or not. Zero seconds are never."""
+    library().kvstore_hvd_set_alarm(ctypes.c_double(seconds), f"kvstore_hvd: {text}\n".encode())
 
 
 def limit_exit() -> None:

@@ -16,10 +16,10 @@ import mxnet as mx
 
 from kvstore_hvd import randomness
 from kvstore_hvd.comm import (
+    events,
     exits,
     handshake,
     launcher,
-    log,
     orphans,
     script_calls,
     tuning,
@@ -29,6 +29,7 @@ from kvstore_hvd.comm.collective_log import CollectiveLog
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.comm.heartbeat import GlooHeartbeat, Heartbeat, MpiHeartbeat
 from kvstore_hvd.comm.library import core, horovod, mpi, process_sets, skip_mpi_finalize
+from kvstore_hvd.comm.lifelines import Lifelines
 from kvstore_hvd.comm.messenger import Messenger
 from kvstore_hvd.comm.process_set import ProcessSet
 from kvstore_hvd.comm.reports import Reports
@@ -61,6 +62,7 @@ def enter(options: Options, comm: Any = None) -> Group:
         running = Job(options.timeout or DEFAULT_TIMEOUT, comm, options.shared_memory)
     if options.timeout and running.watchdog:
         running.watchdog.timeout = options.timeout
+        running.watchdog.wind_up()
     running.shares_memory |= options.shared_memory
     if options.log is not None:
         running.collective_log.verbose = options.log
@@ -76,6 +78,7 @@ class Job:
 
     def __init__(self, timeout: float, comm: Intracomm | None, with_leaders: bool) -> None:
         launcher.check_not_inherited()
+        events.send("store")
         orphans.watch()
         hvd, host = horovod(), socket.gethostname()
         self._process = os.getpid()
@@ -94,6 +97,7 @@ class Job:
                 self._start_horovod()
         launcher.check_seen(mpi().COMM_WORLD.size if hvd.mpi_enabled() else hvd.size())
         launcher.claim_rank()
+        exits.die_of_crashes()
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
         self.collective_log = CollectiveLog(hvd.rank())
         self.groups: dict[Ranks, Group] = {}
@@ -213,10 +217,17 @@ class Job:
             )
             self._messenger_comm = world.Create_group(members)
         else:
-            log.warning("This MPI runs without MPI_THREAD_MULTIPLE, so stalls go unreported.")
-            return
+            raise RuntimeError(
+                "This MPI runs without MPI_THREAD_MULTIPLE, so a rank could wait for ever with "
+                "nobody to notice. Create the store before anything else starts MPI, use an MPI "
+                "that supports threads, or use `horovodrun --gloo`."
+            )
+        lifelines = Lifelines(self._new_group(tuple(range(size))))
+        self._hooks.callback(lifelines.close)
         script_calls.count(self.collective_log, self._hooks)
-        self.watchdog = watchdog.Watchdog(self.collective_log, self._hosts, heartbeat, timeout)
+        self.watchdog = watchdog.Watchdog(
+            self.collective_log, self._hosts, heartbeat, lifelines, timeout
+        )
 
     def _end(self) -> None:
         global running, _leaving
@@ -234,9 +245,8 @@ class Job:
                 self._leave(None)
                 return
             mx.nd.waitall()
-            if self.watchdog or self.world.size == 1:
-                for call in (self._reports.write, *last_calls):
-                    call(self.world)
+            for call in (self._reports.write, *last_calls):
+                call(self.world)
             if self.watchdog and not self._started_here:
                 # Horovod ends its own MPI on all ranks as soon as one shuts down, even under a
                 # thread that still uses it.
@@ -278,10 +288,8 @@ def _start_mpi() -> None:
     """Horovod ends an MPI that it started itself, which would rule out its restart."""
     if mpi().Is_initialized():
         return
-    single = os.environ.get("HOROVOD_MPI_THREADS_DISABLE", "0").strip() not in ("", "0")
-    level = mpi().THREAD_SINGLE if single else mpi().THREAD_MULTIPLE
     # Through ctypes, which releases the GIL, and from the very library that Horovod uses.
-    core().MPI_Init_thread(None, None, level, ctypes.byref(ctypes.c_int()))
+    core().MPI_Init_thread(None, None, mpi().THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
     if not mpi().Is_initialized():
         raise RuntimeError(
             "mpi4py and Horovod use different MPI libraries. "

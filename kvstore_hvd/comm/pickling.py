@@ -6,8 +6,7 @@ import copyreg
 import pickle
 from typing import Callable
 
-from kvstore_hvd import messages
-from kvstore_hvd.comm import job
+from kvstore_hvd.comm import job, launcher
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.plans.stalls import Ranks, name_ranks
 
@@ -43,11 +42,12 @@ def _find(ranks: Ranks, is_world: bool) -> Group:
         return running.world
     if len(ranks) == 1:
         return Group.alone()
-    if not running or running.world.size == 1:
-        messages.warn(
-            f"This model was pickled in a job, where it spanned {name_ranks(ranks)}. It now works "
-            "in this process alone. To use it on several ranks, create the store before loading it."
+    if not running and launcher.announced_size()[1] > 1:
+        raise pickle.UnpicklingError(
+            f"This model spans {name_ranks(ranks)}, but each rank would now run it alone. Create "
+            "the store before loading it."
         )
+    if not running or running.world.size == 1:
         return Group.alone()
     if ranks not in running.groups:
         raise pickle.UnpicklingError(

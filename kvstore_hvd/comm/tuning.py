@@ -14,8 +14,10 @@ import threadpoolctl
 
 from kvstore_hvd import devices
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
+from kvstore_hvd.native.library import library
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+_GLOO_SECONDS = 14 * 24 * 3600
 Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -31,8 +33,9 @@ def set_defaults(timeout: float) -> None:
     if "HOROVOD_AUTOTUNE" not in os.environ:
         # Buckets are fused already. Fusing them again costs two copies.
         os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
-    # The watchdog takes over from these two.
-    os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(min(int(timeout) + 10, 2**31 - 1)))
+    # The watchdog takes over from these two, which would count the time of a suspension.
+    gloo_seconds = max(_GLOO_SECONDS, min(int(timeout) + 10, 2**31 - 1))
+    os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(gloo_seconds))
     if not any(name.startswith("HOROVOD_STALL_") for name in os.environ):
         os.environ["HOROVOD_STALL_CHECK_DISABLE"] = "1"
 
@@ -75,7 +78,8 @@ class CoreShare:
         self._threads = max(1, cores // rivals)
         self._active = rivals > 1 and not _is_set("OMP_NUM_THREADS", "MXNET_OMP_MAX_THREADS")
         self._limited: set[int] = set()
-        self._task = Task(lambda *_: LIB.MXSetNumOMPThreads(self._threads) and None)
+        setter = ctypes.cast(LIB.MXSetNumOMPThreads, ctypes.c_void_p)
+        self._call = (ctypes.c_void_p * 2)(setter, self._threads)
         if self._active:
             check_call(LIB.MXSetNumOMPThreads(self._threads))
             if not _is_set("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
@@ -87,12 +91,15 @@ class CoreShare:
         """OpenMP's limit belongs to a thread, so it is set from the context's own worker."""
         if self._active and context.device_type == "cpu" and context.device_id not in self._limited:
             self._limited.add(context.device_id)
-            run_on_worker(self._task, context)
+            # A task in Python would deadlock with a fork, which holds the GIL until it has run.
+            run_on_worker(library().kvstore_hvd_limit_threads, context, self._call)
 
 
-def run_on_worker(task: Callable[..., object], context: mx.Context) -> None:
+def run_on_worker(
+    task: Callable[..., object], context: mx.Context, argument: object = None
+) -> None:
     where = (ctypes.c_int * 2)(context.device_typeid, context.device_id)
-    check_call(LIB.MXEnginePushSync(task, None, None, where, None, 0, None, 0, None, 0, None))
+    check_call(LIB.MXEnginePushSync(task, argument, None, where, None, 0, None, 0, None, 0, None))
 
 
 def _is_set(*variables: str) -> bool:

@@ -17,6 +17,7 @@ import mxnet as mx
 from kvstore_hvd.comm import exits, log
 from kvstore_hvd.comm.collective_log import CollectiveLog
 from kvstore_hvd.comm.heartbeat import Heartbeat
+from kvstore_hvd.comm.lifelines import Lifelines
 from kvstore_hvd.plans.stalls import Lag, Phase, Status, explain, find_lags, name_ranks
 
 _TICK = 1.0
@@ -33,44 +34,71 @@ def warning_time(timeout: float) -> float:
     return min(60.0, timeout / 2)
 
 
+class Clock:
+    """The seconds for which this process has run. A job that is suspended as a whole keeps no rank
+    waiting, so that time must not count."""
+
+    def __init__(self) -> None:
+        self.now, self._last = 0.0, time.monotonic()
+
+    def tick(self) -> float:
+        """Must be called at least once a second."""
+        before, self._last = self._last, time.monotonic()
+        self.now += min(self._last - before, _TICK)
+        return self.now
+
+
 @contextlib.contextmanager
 def deadline(timeout: float) -> Iterator[None]:
     """Guards Horovod's start, before there is any way to hear of the other ranks."""
     text = "Horovod has not started after {:g} s: some rank has not created the store."
-    timers = [
-        threading.Timer(warning_time(timeout), log.warning, [text.format(warning_time(timeout))]),
-        threading.Timer(timeout, exits.abort, [f"{text.format(timeout)}\n{_ADVICE}"]),
-    ]
-    for timer in timers:
-        timer.start()
+    started, clock = threading.Event(), Clock()
+
+    def passes(limit: float) -> bool:
+        while not started.wait(_TICK / 2):
+            if clock.tick() > limit:
+                return True
+        return False
+
+    def watch() -> None:
+        if passes(warning_time(timeout)):
+            log.warning(text.format(warning_time(timeout)))
+        if passes(timeout):
+            exits.abort(f"{text.format(timeout)}\n{_ADVICE}")
+
+    threading.Thread(target=watch, name="kvstore_hvd", daemon=True).start()
     try:
         yield
     finally:
-        for timer in timers:
-            timer.cancel()
+        started.set()
 
 
 class Watchdog:
-    """One thread carries statuses and another judges them, as a dead link can block the first."""
+    """One thread carries statuses and another judges them, as a dead link can block the first.
+    Both need the GIL, so a third, in C++, ends the process if the judge cannot run."""
 
     def __init__(
         self,
         collective_log: CollectiveLog,
         hosts: Sequence[str],
         heartbeat: Heartbeat,
+        lifelines: Lifelines,
         timeout: float,
     ) -> None:
         self.timeout = timeout
         self._collective_log, self._rank = collective_log, collective_log.rank
-        self._heartbeat = heartbeat
+        self._heartbeat, self._lifelines = heartbeat, lifelines
+        self._clock = Clock()
         self._remote = {
             rank for rank, host in enumerate(hosts) if host != hosts[collective_log.rank]
         }
         self._phase = Phase.RUNNING
         self._in_charge = collective_log.rank == 0
         watched = range(1, len(hosts)) if self._in_charge else range(1)
-        self._heard = {rank: (Status(), time.monotonic()) for rank in watched}
+        self._heard = {rank: (Status(), 0.0) for rank in watched}
         self._lags: dict[Lag, float] = {}
+        self._waits: dict[object, float] = {}
+        self._broken_at: float | None = None
         self._warned: set[object] = set()
         self._verdict: Status | None = None
         self._failed_at: float | None = None
@@ -82,8 +110,17 @@ class Watchdog:
             threading.Thread(target=self._carry, name="kvstore_hvd", daemon=True),
             threading.Thread(target=self._watch, name="kvstore_hvd judge", daemon=True),
         ]
+        self.wind_up()
         for thread in self._threads:
             thread.start()
+
+    def wind_up(self) -> None:
+        """The alarm is later than any verdict of another rank's, which says more."""
+        exits.set_alarm(
+            self.timeout + 5 * _TICK,
+            f"Rank {self._rank} has been stuck for {self.timeout:g} s in one call that holds "
+            f"Python's GIL.\n{_ADVICE}",
+        )
 
     def finish(self) -> bool:
         """Waits until every rank has ended and has nothing queued.
@@ -101,7 +138,8 @@ class Watchdog:
 
     def fail(self, error: BaseException | None) -> None:
         """The script has failed, and has a little time left to clean up."""
-        self._failed_at = self._failed_at or time.monotonic()
+        if self._failed_at is None:
+            self._failed_at = self._clock.now
         with self._reporting:  # the exit waits for a report that the other thread has begun
             if error is not None and not self._reported:
                 self._reported = True
@@ -134,7 +172,7 @@ class Watchdog:
             # A link that fails shows as silence, which the other thread reports.
             with contextlib.suppress(RuntimeError, OSError):
                 for rank, status in self._heartbeat.news().items():
-                    self._heard[rank] = status, time.monotonic()
+                    self._heard[rank] = status, self._clock.now
                 if self._in_charge:
                     self._obey(self._lead())
                 else:
@@ -163,27 +201,42 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._over.wait(_TICK / 2):
+            self.wind_up()
             # A hook, a thread or an exit handler may keep a failed script from reaching its end.
             if (error := exits.uncaught_error()) is not None:
                 self.fail(error)
-            now = time.monotonic()
-            if self._failed_at:
+            now = self._clock.tick()
+            if self._failed_at is not None:
                 if now - self._failed_at > exits.GRACE:
                     exits.abort(f"Rank {self._rank} is still running after the job failed.")
                 continue
+            self._check_lifelines(now)
             self._check_silence(now)
             if self._in_charge:
                 self._check_lags(now)
-            blocked = self._collective_log.blocked
-            # Later than rank 0's verdict, which says more.
-            if blocked and now - blocked[1] > self.timeout + 5 * _TICK:
+            self._check_waits(now)
+        exits.set_alarm(0)
+
+    def _check_lifelines(self, now: float) -> None:
+        """No rank of a sound job ends before all have left `finish`. A launcher that ends the job
+        by itself has a moment to do so, since it names the cause."""
+        if dead := self._lifelines.broken():
+            self._broken_at = self._broken_at or now
+            if now - self._broken_at >= _TICK:
+                exits.abort(f"Rank {self._rank} has lost {name_ranks(dead)}, which ends the job.")
+
+    def _check_waits(self, now: float) -> None:
+        blocked = self._collective_log.blocked.copy()
+        self._waits = {wait: self._waits.get(wait, now) for wait in blocked}
+        for wait, since in self._waits.items():
+            if now - since > self.timeout + 5 * _TICK:  # later than rank 0's verdict
                 self._give_up(
-                    f"Rank {self._rank} has waited {self.timeout:g} s for {blocked[0]}. "
+                    f"Rank {self._rank} has waited {self.timeout:g} s for {blocked[wait]}. "
                     "Check the network between the hosts."
                 )
 
     def _give_up(self, text: str) -> NoReturn:
-        overdue = time.monotonic() - max(warning_time(self.timeout), 3 * _TICK)
+        overdue = self._clock.now - max(warning_time(self.timeout), 3 * _TICK)
         lost = any(
             when < overdue for rank, (_, when) in self._heard.items() if rank in self._remote
         )

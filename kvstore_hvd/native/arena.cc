@@ -80,7 +80,8 @@ struct Arena {
 
 int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
 
-// A child, such as a DataLoader's worker, must not be able to change its parent's arrays.
+// A child, such as a DataLoader's worker, must not be able to change its parent's arrays. It keeps
+// no descriptor, and its mappings hold no page that the ranks have given back.
 const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
   new (&arena.lock) std::mutex;
   arena.forked = true;
@@ -88,6 +89,8 @@ const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
     if (const auto segment = entry.second.lock()) {
       mmap(segment->base, segment->size, PROT_READ | PROT_WRITE,
            MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, segment->file, 0);
+      close(segment->file);
+      segment->file = -1;
     }
   }
 });
