@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import numbers
-from pathlib import Path
 from typing import Any
 
 from mxnet.gluon import Trainer
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.checkpoint import background as in_background
-from kvstore_hvd.checkpoint import capture, folder, manifest, reader
+from kvstore_hvd.checkpoint import capture, folder, manifest, owners, reader
 from kvstore_hvd.checkpoint.restore import LoadPlan
 from kvstore_hvd.checkpoint.training import Net, Several, TrainingState
 from kvstore_hvd.comm import handshake, job
-from kvstore_hvd.files import StrPath
+from kvstore_hvd.files import StrPath, local_path
 from kvstore_hvd.store import Horovod
 from kvstore_hvd.training.sampler import DistributedSampler, warn_if_drawn_ahead
 
@@ -51,12 +50,19 @@ def save(
     what = "checkpoint.save() (all ranks must call it)"
     handshake.meet(training.group, what, background=bool(background))
     with handshake.failing_together(training.group):
-        in_background.finish()
+        path, failed = local_path(path), in_background.failures()
         for one in training.samplers.values():
             warn_if_drawn_ahead(one)
         description, tensors = capture.capture(training, extra)
+    tensors, description["own"]["tensors"] = owners.divide(training, tensors)
+    in_background.forgive(failed, path)
     write = in_background.start if background else folder.write
-    return write(training.group, Path(path), description, tensors, keep)
+    saving = write(training.group, path, description, tensors, keep)
+    if failed and saving:
+        saving.wait()  # so that a lasting fault is raised, and not only logged again and again
+    if failed:
+        in_background.finish()
+    return saving
 
 
 @mxcompat.untracked()
@@ -70,15 +76,19 @@ def load(
     """Restores what it is given, and returns the saved `extra`. All ranks must call it.
 
     With an optimizer, it also restores the random number generators.
-    A checkpoint that is damaged, or does not fit, is refused on all ranks before anything changes.
+    If the newest checkpoint is damaged, it takes the one that was kept before it, and says so.
+    With no such one, or one that does not fit, all ranks raise before anything changes.
     """
     training = TrainingState(net, trainer, sampler, kvstore)
     handshake.meet(training.group, "checkpoint.load() (all ranks must call it)")
     with handshake.failing_together(training.group):
         in_background.finish()
-    with reader.opened(training.group, Path(path)) as saved:
+        path = local_path(path)
+    with reader.opened(training.group, path) as saved:
+        layouts = training.net_layouts(), training.learner_layouts()
+        same_nets, same_learners = (owners.is_same_layout(training, saved, one) for one in layouts)
         with handshake.failing_together(training.group):
-            plan = LoadPlan(training, saved)
+            plan = LoadPlan(training, saved, same_nets, same_nets and same_learners)
         extra = plan.apply()
         training.group.gather_counts(0)  # rank 0 holds the files until all have read them
     return extra
@@ -87,4 +97,4 @@ def load(
 def exists(path: StrPath) -> bool:
     """Whether a save into this folder has ever been completed."""
     in_background.finish()
-    return manifest.is_ours(Path(path))
+    return manifest.is_ours(local_path(path))

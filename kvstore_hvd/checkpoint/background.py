@@ -1,21 +1,23 @@
 """A save that goes on while training does. Its thread makes no collective call.
 
-Each rank locks its file, and ends it with the checksum of its values. Rank 0 waits for those locks,
-and publishes the generation if every file is whole. The others wait for its lock on the draft.
+The ranks' threads speak through the names in the folder, since a lock may not reach another host.
+Each writes `rank<n>.part`, and then renames it to `rank<n>.bin`, or deletes it if it has failed.
+Once no `.part` is left, rank 0 publishes the generation, or deletes it if a file is missing. The
+others wait until its draft of the manifest has gone, and then see whether the generation is there.
 """
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import threading
+import time
 import zlib
 from pathlib import Path
 from typing import Any, Callable
 
 from kvstore_hvd import files
-from kvstore_hvd.checkpoint import folder, generations
+from kvstore_hvd.checkpoint import folder, generations, manifest
 from kvstore_hvd.checkpoint.folder import Part
 from kvstore_hvd.comm import handshake, log
 from kvstore_hvd.comm.group import Group
@@ -30,7 +32,7 @@ class BackgroundSave:
     """What `checkpoint.save(background=True)` returns."""
 
     def __init__(self, path: Path, work: Callable[[], None]) -> None:
-        self._path = path
+        self._path = path.absolute()
         self._error: Exception | None = None
         # Not a daemon: Python waits for it at its exit.
         self._thread = threading.Thread(target=self._run, args=[work], name="kvstore_hvd save")
@@ -59,38 +61,62 @@ def finish() -> None:
         save.wait()
 
 
+def failures() -> list[BackgroundSave]:
+    """Waits for this process's saves, and returns those whose error the script has yet to get."""
+    for save in _unchecked:
+        save._thread.join()  # noqa: SLF001
+    _unchecked[:] = [save for save in _unchecked if save._error]  # noqa: SLF001
+    return list(_unchecked)
+
+
+def forgive(failed: list[BackgroundSave], path: Path) -> None:
+    """A later save into the same folder takes the place of those that have failed."""
+    for save in failed:
+        if save._path == path.absolute():  # noqa: SLF001
+            _unchecked.remove(save)
+
+
 def start(
     group: Group, path: Path, description: dict[str, Any], parts: dict[str, Part], keep: int | None
 ) -> BackgroundSave:
-    own, path = folder.own_parts(group, parts), path.absolute()
+    path = path.absolute()
     with folder.cleared_up_together(group), contextlib.ExitStack() as draft:
         file = folder.begin(group, path, draft)
-        with contextlib.ExitStack() as writing:
-            with handshake.failing_together(group):
-                own = {name: _copied(part) for name, part in own.items()}
-                writing.enter_context(files.locked(file))
-                marker = draft.enter_context(
-                    generations.draft_of(path, file.parent.name).open("rb")
-                )
-            content = folder.describe(group, file, description, own, _RESIDUE, _TRAILER_BYTES)
-            with handshake.failing_together(group):
-                if group.rank == 0:
-                    folder.warn_of_other_trainer(path, content)
-            held_draft, held_file = draft.pop_all(), writing.pop_all()
-
-    def work() -> None:
-        with held_draft:
-            with held_file:
-                _write(file, own)
+        with handshake.failing_together(group):
+            own = {name: _copied(part) for name, part in parts.items()}
+            file.with_suffix(".part").touch()
+            earlier = _names(path) - {file.parent.name}
+        content = folder.describe(group, file, description, own, _RESIDUE, _TRAILER_BYTES)
+        with handshake.failing_together(group):
             if group.rank == 0:
-                _await_files(file.parent, content)
-                generations.publish(path, content, keep)
-            else:
-                fcntl.flock(marker, fcntl.LOCK_SH)
-                if not os.fstat(marker.fileno()).st_size:
-                    raise OSError(f"Another rank could not write its part of {path}.")
+                folder.refuse_other_trainer(path, content)
+        held_draft = draft.pop_all()
+    data, draft_file = file.parent, manifest.draft_of(path, file.parent.name)
 
-    return BackgroundSave(path, work)
+    def lead() -> None:
+        with held_draft:
+            try:
+                try:
+                    _write(file, own)
+                finally:
+                    others = {f"rank{rank}.part" for rank in range(1, group.size)}
+                    _await_removal(data, others)
+                for name in sorted(content["files"].keys() - _names(data)):
+                    raise OSError(f"The rank that writes {data / name} has failed. See its log.")
+                generations.publish(path, content, keep)
+            finally:
+                if draft_file.exists():  # the data must go first, as the others take it for success
+                    with contextlib.suppress(OSError):
+                        generations.delete_data(data)
+
+    def follow() -> None:
+        _write(file, own)
+        _await_removal(path, {draft_file.name, draft_file.with_suffix(".lock").name})
+        # Any new generation will do, since another job's may have replaced this one already.
+        if not any(map(manifest.GENERATION.fullmatch, _names(path) - earlier)):
+            raise OSError(f"Another rank's part of the save into {path} has failed. See its log.")
+
+    return BackgroundSave(path, follow if group.rank else lead)
 
 
 def _copied(part: Part) -> Part:
@@ -99,24 +125,28 @@ def _copied(part: Part) -> Part:
 
 
 def _write(file: Path, parts: dict[str, Part]) -> None:
+    unfinished = file.with_suffix(".part")
     try:
-        with file.open("r+b") as stream:
+        with unfinished.open("r+b") as stream:
             stream.write(folder.write_values(stream, parts).to_bytes(_TRAILER_BYTES, "little"))
             stream.flush()
             os.fsync(stream.fileno())
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.truncate(file, 0)  # or it might look whole
-        raise
+        unfinished.rename(file)
     finally:
         parts.clear()
+        unfinished.unlink(missing_ok=True)
 
 
-def _await_files(data: Path, content: dict[str, Any]) -> None:
-    for name, facts in content["files"].items():
-        with (data / name).open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH)
-            size = os.fstat(file.fileno()).st_size
-            fcntl.flock(file, fcntl.LOCK_UN)
-        if size != facts["bytes"]:
-            raise OSError(f"The rank that writes {data / name} has failed. Its log says why.")
+def _await_removal(path: Path, names: set[str]) -> None:
+    pause = files.POLL_SECONDS
+    while names & _names(path):
+        time.sleep(pause)
+        pause = min(1.1 * pause, 1)  # many ranks must not keep a file server busy
+
+
+def _names(path: Path) -> set[str]:
+    """A listing is fresh even where a host remembers its look-ups of single names."""
+    try:
+        return set(os.listdir(path))
+    except FileNotFoundError:
+        return set()

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, Callable, cast
+from typing import Any, cast
 
 import mxnet as mx
-import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import messages, mxcompat, randomness
-from kvstore_hvd.checkpoint import trees
-from kvstore_hvd.checkpoint.folder import CHUNK, Part
+from kvstore_hvd import mxcompat, randomness
+from kvstore_hvd.checkpoint import gradients, objects, owners, trees
+from kvstore_hvd.checkpoint.folder import Part
 from kvstore_hvd.checkpoint.learners import Learner
+from kvstore_hvd.checkpoint.parts import Parts
 from kvstore_hvd.checkpoint.training import TrainingState
 from kvstore_hvd.checkpoint.trees import Array
 from kvstore_hvd.frontends import gluon_param
@@ -23,26 +21,37 @@ from kvstore_hvd.mxcompat import optimizers
 from kvstore_hvd.optim import settings
 from kvstore_hvd.optim.state import Shard
 from kvstore_hvd.params.placement import placement_of
-from kvstore_hvd.plans.boxes import Box, Shape
-from kvstore_hvd.plans.deals import Deal, Region
-from kvstore_hvd.plans.layout import Span
+from kvstore_hvd.plans.boxes import Box
 from kvstore_hvd.training.sampler import position_of, worker_seeds
 
 
 def capture(training: TrainingState, extra: object) -> tuple[dict[str, Any], dict[str, Part]]:
-    parts, rank = _Parts(), training.group.rank
+    parts, rank = Parts(), training.group.rank
     parameters: dict[str, Any] = {name: {} for name in training.parameters}
+    trained = {name for learner in training.learners for name in learner.keys}
     for name, parameter in training.parameters.items():
-        if mxcompat.data_of(parameter):
+        if name not in trained and parameter.grad_req != "null" and mxcompat.has_trainer(parameter):
+            parameters[name]["in_other_trainer"] = True
+        if arrays := training.statistic(name):
+            parameters[name]["statistic"] = len(arrays)
+            for tensor, array in zip(owners.statistic_names(name, len(arrays)), arrays):
+                parts.add_slice(tensor, parameter, array, None)
+        elif mxcompat.data_of(parameter):
             parts.add_slice(f"weight/{name}", parameter, _weight(parameter), None)
-    description: dict[str, Any] = {"parameters": parameters}
+    own = {
+        "layout": training.net_layouts() | training.learner_layouts(),
+        "gradients": gradients.capture(training, parts),
+        "trainers": {
+            f"{one.prefix}trainer": _describe_learner(one, parts) for one in training.learners
+        },
+    }
+    description: dict[str, Any] = {"parameters": parameters, "own": own}
     for learner in training.learners:
         _capture_optimizer(training, learner, parts, parameters)
         _capture_compression_memory(training, learner, parts)
     if seeds := {prefix: worker_seeds(one) for prefix, one in training.samplers.items()}:
         description["worker_seeds"] = [seeds]
     if training.learners:
-        _warn_of_accumulated_gradients(training)
         state = trees.encode(randomness.capture(training.gpus()), parts.numbered(f"random/{rank}"))
         description["random"] = [{"layout": training.layout(), "state": state}]
     if rank == 0:
@@ -55,59 +64,13 @@ def capture(training: TrainingState, extra: object) -> tuple[dict[str, Any], dic
         }
         for prefix, sampler in training.samplers.items():
             description[f"{prefix}sampler"] = position_of(sampler)
-        for learner in training.learners:
-            description[f"{learner.prefix}trainer"] = _describe_learner(learner, parts)
     return description, parts.by_name
-
-
-def _warn_of_accumulated_gradients(training: TrainingState) -> None:
-    for name, parameter in training.parameters.items():
-        is_trained = any(name in learner.keys for learner in training.learners)
-        arrays = mxcompat.data_of(parameter) if is_trained and parameter.grad_req == "add" else ()
-        if any(map(mxcompat.has_fresh_grad, arrays)):
-            return messages.warn(
-                f"'{name}' has accumulated a gradient that no step has used, and a checkpoint "
-                "holds no gradients. To resume exactly, save right after a step."
-            )
 
 
 def factor_name(name: str, parameter: Parameter) -> str:
     """PowerSGD's factor belongs to one slice of a matrix, and is of no use for another."""
     box = cast(Box, placement_of(parameter).box)  # a sharded table is never compressed
     return f"factor/{name}/{list(box.start)}+{list(box.shape)}"
-
-
-class _Parts:
-    """Collects the tensors that this rank has to offer."""
-
-    def __init__(self) -> None:
-        self.by_name: dict[str, Part] = {}
-
-    def add_whole(self, name: str, array: Array) -> str:
-        return self._add(name, array.shape, Box.whole(array.shape).cut((0, array.size)), array)
-
-    def add_slice(self, name: str, parameter: Parameter, array: Array, span: Span | None) -> str:
-        """For an array with an element for each of the parameter's own, or for a span of those."""
-        placement = placement_of(parameter)
-        boxes = placement.box.cut(span or (0, placement.box.size))
-        return self._add(name, placement.whole_shape, boxes, array)
-
-    def numbered(self, prefix: str) -> Callable[[Array], str]:
-        numbers = itertools.count()
-        return lambda array: self.add_whole(f"{prefix}/{next(numbers)}", array)
-
-    def _add(self, name: str, shape: Shape, boxes: Sequence[Region], array: Array) -> str:
-        def values() -> Iterator[np.ndarray]:
-            if isinstance(array, np.ndarray):
-                yield array.copy()  # a save in the background outlasts its caller
-            elif isinstance(boxes[0], Deal):
-                step = CHUNK * len(array) // array.size + 1
-                yield from (array[n : n + step].asnumpy() for n in range(0, len(array), step))
-            else:
-                yield array.asnumpy()
-
-        self.by_name[name] = Part(tuple(shape), np.dtype(array.dtype).name, boxes, values)
-        return name
 
 
 def _weight(parameter: Parameter) -> NDArray:
@@ -120,7 +83,7 @@ def _weight(parameter: Parameter) -> NDArray:
 
 
 def _capture_optimizer(
-    training: TrainingState, learner: Learner, parts: _Parts, parameters: dict[str, Any]
+    training: TrainingState, learner: Learner, parts: Parts, parameters: dict[str, Any]
 ) -> None:
     updater, prefix = learner.updaters()[0], learner.prefix
     if learner.replica:
@@ -132,6 +95,10 @@ def _capture_optimizer(
         facts[f"{prefix}in_trainer"] = name in learner.keys
         if name in learner.keys:
             facts[f"{prefix}multipliers"] = learner.multipliers(name)
+            facts[f"{prefix}first_multipliers"] = learner.first_multipliers(name)
+            if not learner.replica:  # each rank may have stepped it differently
+                facts[f"{prefix}has_state"] = learner.keys[name] in updater.states
+                facts[f"{prefix}updates"] = None
     for shard in shards:
         name = names[shard.key]
         tree = _encode_state(parts, prefix, name, training.parameters[name], shard)
@@ -141,7 +108,7 @@ def _capture_optimizer(
             parameters[names[key]][f"{prefix}updates"] = count
 
 
-def _capture_compression_memory(training: TrainingState, learner: Learner, parts: _Parts) -> None:
+def _capture_compression_memory(training: TrainingState, learner: Learner, parts: Parts) -> None:
     for name, kind, array in learner.compression_memory():
         parameter = training.parameters[name]
         if kind == "factor":
@@ -152,7 +119,7 @@ def _capture_compression_memory(training: TrainingState, learner: Learner, parts
 
 
 def _encode_state(
-    parts: _Parts, prefix: str, name: str, parameter: Parameter, shard: Shard
+    parts: Parts, prefix: str, name: str, parameter: Parameter, shard: Shard
 ) -> object:
     numbers = itertools.count()
     placement = placement_of(parameter)
@@ -168,19 +135,24 @@ def _encode_state(
     return trees.encode(shard.state, put)
 
 
-def _describe_learner(learner: Learner, parts: _Parts) -> dict[str, Any]:
-    described = {}
-    for role, holder in learner.holders().items():
-        attributes = {}
-        for name, value in settings.attributes(holder).items():
-            # What cannot be stored, such as a function, is set-up that the script repeats.
-            with contextlib.suppress(TypeError):
-                put = parts.numbered(f"{learner.prefix}{role}/{name}")
-                attributes[name] = trees.encode(value, put)
+def _describe_learner(learner: Learner, parts: Parts) -> dict[str, Any]:
+    holders, described = learner.holders(), {}
+    outermost = {role: holder for role, holder in holders.items() if "." not in role}
+    put = parts.numbered(f"{learner.prefix}attribute")
+    encoder, plain = (
+        objects.Encoder(outermost, put, learner.device),
+        settings.plain_settings(holders),
+    )
+    for role, holder in holders.items():
+        if role in outermost:
+            attributes = encoder.attributes(holder, role)
+        else:  # only for comparing settings, since the scheduler around it holds all its state
+            attributes = {name: trees.encode(value, put) for name, value in plain[role].items()}
         described[role] = {"class": type(holder).__name__, "attributes": attributes}
     return {
         **described,
         "steps": learner.replica.steps if learner.replica else 0,
         "stated": trees.encode(settings.stated.get(learner.optimizer), parts.numbered("stated")),
         "set_up": learner.set_up(),
+        "scale": learner.scale,
     }

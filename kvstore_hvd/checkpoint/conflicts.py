@@ -26,9 +26,10 @@ def warn(training: TrainingState, content: dict[str, Any], path: Path) -> None:
         kept += _set_up(learner, content)
     for prefix, sampler in training.samplers.items():
         own, saved = position_of(sampler), content[f"{prefix}sampler"]
-        restored.append((f"the {prefix}sampler's seed", own["seed"], saved["seed"]))
-        shuffled = saved.get("shuffle", own["shuffle"])
-        kept.append((f"the {prefix}sampler's shuffle", own["shuffle"], shuffled))
+        for name in ("seed", "shuffle"):
+            restored.append(
+                (f"the {prefix}sampler's {name}", own[name], saved.get(name, own[name]))
+            )
     outcomes = (
         (restored, "The checkpoint's values apply. To change one, set it after the load."),
         (kept, "The script's values apply. To go on with the saved run, state those of that run."),
@@ -73,13 +74,17 @@ def _set_up(learner: Learner, content: dict[str, Any]) -> Iterator[Difference]:
     for name, own in learner.set_up().items():
         yield prefix + name, own, saved.get(name, own)
     for role, holder in learner.holders().items():
-        if role.startswith("scheduler.") and "set_up" in described:
+        # From version 4 on, an inner scheduler is restored whatever its class.
+        if role.startswith("scheduler.") and "set_up" in described and "ranks" not in content:
             yield f"the {prefix}{role}", type(holder).__name__, described.get(role, {}).get("class")
     for name in learner.keys:
         own = learner.multipliers(name)
-        theirs = content["parameters"][name].get(f"{prefix}multipliers", own)
-        for kind, *values in zip(("lr_mult", "wd_mult"), own, theirs):
-            yield f"the {kind} of '{name}'", values[0], values[1]
+        facts = content["parameters"][name]
+        theirs = facts.get(f"{prefix}multipliers", own)
+        first = facts.get(f"{prefix}first_multipliers") or theirs
+        for kind, here, there, began in zip(("lr_mult", "wd_mult"), own, theirs, first):
+            if here != began:
+                yield f"the {kind} of '{name}'", here, there
 
 
 def _arguments(holder: object) -> set[str]:

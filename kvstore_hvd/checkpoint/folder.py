@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, Callable, NamedTuple
 
 import numpy as np
 
-from kvstore_hvd import messages
+from kvstore_hvd import files
 from kvstore_hvd.checkpoint import generations, manifest
 from kvstore_hvd.checkpoint.manifest import region, trained_names
 from kvstore_hvd.comm import handshake
@@ -25,6 +25,7 @@ from kvstore_hvd.plans.deals import Region
 
 SHARED = "The folder must be on a file system that all ranks share."
 CHUNK = 1 << 20  # elements of a table that pass through memory at a time
+_OWN_FACTS = "updates", "multipliers", "has_state"
 
 
 class Part(NamedTuple):
@@ -39,26 +40,16 @@ class Part(NamedTuple):
 def write(
     group: Group, path: Path, description: dict[str, Any], parts: dict[str, Part], keep: int | None
 ) -> None:
-    own = own_parts(group, parts)
     with cleared_up_together(group), contextlib.ExitStack() as stack:
         file = begin(group, path, stack)
         with handshake.failing_together(group), file.open("wb") as stream:
-            checksum = write_values(stream, own)
-        content = describe(group, file, description, own, checksum)
+            checksum = write_values(stream, parts)
+        content = describe(group, file, description, parts, checksum)
         with handshake.failing_together(group):
             if group.rank == 0:
-                warn_of_other_trainer(path, content)
+                refuse_other_trainer(path, content)
                 generations.publish(path, content, keep)
-
-
-def own_parts(group: Group, parts: dict[str, Part]) -> dict[str, Part]:
-    """Of the ranks that hold the same boxes, the first writes them."""
-    offers = group.gather_objects({name: part.boxes for name, part in parts.items()})
-    return {
-        name: part
-        for name, part in parts.items()
-        if not any(offer.get(name) == part.boxes for offer in offers[: group.rank])
-    }
+    group.gather_counts(0)  # rank 0 has deleted its lock file by now
 
 
 @contextlib.contextmanager
@@ -77,6 +68,7 @@ def begin(group: Group, path: Path, stack: contextlib.ExitStack) -> Path:
         generation = stack.enter_context(generations.begin(path)) if group.rank == 0 else ""
     data = path / group.broadcast_object(generation, 0)
     with handshake.failing_together(group):
+        files.look_again(data)
         if not data.is_dir():
             raise FileNotFoundError(f"Rank {group.rank} cannot see {data}. {SHARED}")
     return data / f"rank{group.rank}.bin"
@@ -111,18 +103,21 @@ def describe(
             boxes.append({**box._asdict(), "file": file.name, "offset": offset})
             offset += box.size * np.dtype(part.dtype).itemsize
         tensors[name] = {"shape": part.shape, "dtype": part.dtype, "boxes": boxes}
-    files = {file.name: {"bytes": offset + trailer, "crc32": checksum}}
-    return _merge(file.parent.name, group.gather_objects((description, files, tensors)))
+    sizes = {file.name: {"bytes": offset + trailer, "crc32": checksum}}
+    return _merge(file.parent.name, group.gather_objects((description, sizes, tensors)))
 
 
-def warn_of_other_trainer(path: Path, content: dict[str, Any]) -> None:
+def refuse_other_trainer(path: Path, content: dict[str, Any]) -> None:
+    """A script that saves its Trainers one by one into one folder would keep only the last."""
     previous = manifest.find(path)
     if previous and previous["parameters"].keys() == content["parameters"].keys():
-        before, now = trained_names(previous), trained_names(content)
-        if now and before - now:
-            messages.warn(
-                f"This save replaces the checkpoint of another Trainer in {path}, and with it the "
-                f"optimizer state of '{min(before - now)}'. To keep both, pass a list of Trainers."
+        lost = trained_names(previous) - trained_names(content)
+        lost = {name for name in lost if content["parameters"][name].get("in_other_trainer")}
+        if lost and trained_names(content):
+            raise ValueError(
+                f"This save would replace the checkpoint of another Trainer in {path}, and lose "
+                f"the optimizer state of '{min(lost)}'. To keep both, pass a list of Trainers. "
+                "If the other is no longer needed, delete it, or save into another folder."
             )
 
 
@@ -132,20 +127,35 @@ def _merge(generation: str, reports: list[Any]) -> dict[str, Any]:
         "files": {},
         "tensors": {},
         "parameters": {},
+        "ranks": [],
     }
-    for description, files, tensors in reports:
+    for description, sizes, tensors in reports:
         for of_each_rank in description.keys() & {"random", "worker_seeds"}:
             content.setdefault(of_each_rank, []).extend(description[of_each_rank])
-        content = {**description, **content}
-        content["files"].update(files)
+        record = description.pop("own")
+        content = {**description, **record["trainers"], **content}
+        content["files"].update(sizes)
         for name, facts in description["parameters"].items():
             content["parameters"][name] = {**facts, **content["parameters"].get(name, {})}
+        record["trainers"] = _differences(record["trainers"], content)
+        record["parameters"] = {}
+        for name, facts in description["parameters"].items():
+            compared = {key: facts[key] for key in facts if key.endswith(_OWN_FACTS)}
+            if own := _differences(compared, content["parameters"][name]):
+                record["parameters"][name] = own
+        content["ranks"].append(record)
         for name, tensor in tensors.items():
             content["tensors"].setdefault(name, {**tensor, "boxes": []})["boxes"] += tensor["boxes"]
     for name, tensor in content["tensors"].items():
+        if name.startswith(("own/", "gradient/")):
+            continue
         if sum(region(entry).size for entry in tensor["boxes"]) != Box.whole(tensor["shape"]).size:
             raise ValueError(
                 f"These ranks hold only a part of '{name}'. Pass kvstore=, a store over all the "
                 "ranks that hold the model."
             )
     return content
+
+
+def _differences(own: dict[str, Any], common: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in own.items() if repr(value) != repr(common[key])}

@@ -1,26 +1,35 @@
 """The life of the `data-` folders in a checkpoint, which several jobs may use at once.
 
-A save holds a lock on a draft of its manifest, `.data-<hex>.part`, from before its folder exists.
-Renaming the draft makes that generation current, once and never again. So a generation is
-garbage if the manifest names it neither as current nor as kept, it has no locked draft, and no
-reader holds a lock on its first file. Nobody waits for another's save or load.
+Before a save makes its folder, it locks `.data-<hex>.lock`, and makes a draft of its manifest,
+`.data-<hex>.part`. Renaming the draft makes that generation current, once and never again. So a
+generation is garbage if the manifest names it neither as current nor as kept, no living save has
+its draft, and no reader holds a lock on its first file. Nobody waits for another's save or load.
+
+A lock may be invisible on other hosts. So a generation's name begins with a digest of the host
+that makes it, and other hosts take its save for dead only once it has long written nothing.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
+import socket
+import time
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from kvstore_hvd import files
 from kvstore_hvd.checkpoint import manifest
+from kvstore_hvd.checkpoint.manifest import draft_of
 
-_DRAFT = re.compile(rf"\.({manifest.GENERATION.pattern})\.part")
+_UNFINISHED = re.compile(rf"\.({manifest.GENERATION.pattern})\.(part|lock)")
+_DEAD_AFTER_SECONDS = 600
 _FIRST_FILE = "rank0.bin"
 
 
@@ -28,17 +37,16 @@ _FIRST_FILE = "rank0.bin"
 def begin(path: Path) -> Iterator[str]:
     """Makes a new generation. Unless the block publishes it, the disk is left as it was."""
     manifest.refuse_foreign(path)
-    generation = f"data-{uuid.uuid4().hex}"
     missing = [folder for folder in (path, *path.parents) if not folder.exists()]
     try:
         path.mkdir(parents=True, exist_ok=True)
         _sweep(path)  # first, since what a killed save has left may fill the disk
-        with files.locked(draft_of(path, generation)):
+        generation = _own_prefix(path) + uuid.uuid4().hex[8:]
+        with _owning(path, generation):
+            draft_of(path, generation).touch()
             (path / generation).mkdir()
             yield generation
     finally:
-        with contextlib.suppress(OSError):
-            _discard(path, generation)
         for folder in missing:
             with contextlib.suppress(OSError):
                 folder.rmdir()
@@ -47,13 +55,13 @@ def begin(path: Path) -> Iterator[str]:
 def publish(path: Path, content: dict[str, Any], keep: int | None) -> None:
     generation, previous = content["generation"], manifest.find(path)
     manifest.refuse_foreign(path)
-    last = previous or next(iter(_kept(path)), {})
+    last = previous or next(iter(manifest.kept(path)), {})
     if (keep := int(keep or last.get("keep", 1))) > 1:
         content["keep"] = keep
         if previous:  # it may have been saved with keep=1
             with contextlib.suppress(FileNotFoundError, FileExistsError):
                 _copy_manifest(path, previous)
-        earlier = _kept(path)
+        earlier = manifest.kept(path)
         content["number"] = max((one.get("number", 0) for one in earlier), default=0) + 1
         content["kept"] = [one["generation"] for one in earlier[: keep - 1]]
         _copy_manifest(path, content)
@@ -71,6 +79,7 @@ def hold_current(path: Path) -> Iterator[dict[str, Any]]:
         content = manifest.read(path)
         first = manifest.data_folder(path, content) / _FIRST_FILE
         with contextlib.ExitStack() as stack:
+            files.look_again(first)
             with contextlib.suppress(FileNotFoundError):  # replaced just now, or damaged
                 file = stack.enter_context(first.open("rb"))
                 fcntl.flock(file, fcntl.LOCK_SH)
@@ -79,24 +88,36 @@ def hold_current(path: Path) -> Iterator[dict[str, Any]]:
                 return
 
 
-def kept_before(path: Path, damaged: str | None) -> Path | None:
-    """The newest generation that is kept and is older than `damaged`. If that is not known, the
-    manifest is damaged, and the newest generation's own copy will do."""
-    folder = path.parent if manifest.GENERATION.fullmatch(path.name) else path
-    names = [content["generation"] for content in (_kept(folder) if folder.is_dir() else ())]
-    older = names[names.index(damaged) + 1 :] if damaged in names else names
-    return folder / older[0] if older else None
+def delete_data(folder: Path) -> None:
+    for file in list(folder.iterdir()):
+        if manifest.DATA_FILE.fullmatch(file.name):
+            file.unlink(missing_ok=True)
+    folder.rmdir()
 
 
-def _kept(path: Path) -> list[dict[str, Any]]:
-    """The content of each published generation that has its own manifest, the newest first."""
-    folders = [
-        entry
-        for entry in path.iterdir()
-        if manifest.GENERATION.fullmatch(entry.name) and not draft_of(path, entry.name).exists()
-    ]
-    found = filter(None, map(manifest.find, folders))
-    return sorted(found, key=lambda content: content.get("number", 0), reverse=True)
+def _own_prefix(path: Path) -> str:
+    """The same for all processes that are sure to see each other's locks in this folder."""
+    mount = f"{socket.gethostname()} {path.stat().st_dev}"
+    return f"data-{zlib.crc32(mount.encode()):08x}"
+
+
+@contextlib.contextmanager
+def _owning(path: Path, generation: str, wait: bool = True) -> Iterator[None]:
+    """Holds a generation's lock. Unless it has been published by the end, it is then deleted."""
+    lock = path / f".{generation}.lock"
+    try:
+        with files.locked(lock, wait):
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    # Fails if the draft has become the manifest, and else makes sure it never will.
+                    draft_of(path, generation).unlink()
+                    delete_data(path / generation)
+    finally:
+        if wait:  # the save's own lock file must also go if locking it has failed
+            with contextlib.suppress(OSError):
+                lock.unlink()
 
 
 def _copy_manifest(path: Path, content: dict[str, Any]) -> None:
@@ -110,18 +131,17 @@ def _sweep(path: Path, replaced: str | None = None) -> None:
     """Whatever is in use, or cannot be deleted, is left for a later save."""
     for entry in sorted(path.iterdir()):
         with contextlib.suppress(OSError):
-            if draft := _DRAFT.fullmatch(entry.name):
-                with _unused(entry):
-                    _discard(path, draft[1])
+            if found := _UNFINISHED.fullmatch(entry.name):
+                if found[1].startswith(_own_prefix(path)) or _is_idle(entry, path / found[1]):
+                    with _owning(path, found[1], wait=False):
+                        pass
             elif entry.name == replaced or manifest.is_generation(entry):
                 _retire(path, entry.name)
 
 
-def _discard(path: Path, generation: str) -> None:
-    # Fails if the draft has become the manifest, and otherwise makes sure that it never will.
-    draft_of(path, generation).unlink()
-    _delete_data(path / generation)
-    (path / generation).rmdir()
+def _is_idle(marker: Path, folder: Path) -> bool:
+    latest = max(file.stat().st_mtime for file in (marker, *folder.glob("*")))
+    return time.time() - latest > _DEAD_AFTER_SECONDS
 
 
 def _retire(path: Path, generation: str) -> None:
@@ -131,35 +151,18 @@ def _retire(path: Path, generation: str) -> None:
         return
     current = manifest.find(path)
     if current and generation not in (current["generation"], *current.get("kept", ())):
-        first = folder / _FIRST_FILE
-        with _unused(first) if first.exists() else contextlib.nullcontext():
-            _delete_data(folder)
-        folder.rmdir()
-
-
-@contextlib.contextmanager
-def _unused(file: Path) -> Iterator[None]:
-    """Raises OSError if anyone holds a lock on it, or has just deleted it."""
-    with file.open("r+b") as stream:
-        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not files.is_at(stream, file):
-            raise FileNotFoundError(file)
-        yield
-
-
-def _delete_data(folder: Path) -> None:
-    for file in list(folder.iterdir()):
-        if manifest.DATA_FILE.fullmatch(file.name):
-            file.unlink(missing_ok=True)
-
-
-def draft_of(path: Path, generation: str) -> Path:
-    return path / f".{generation}.part"
+        # This fails while a reader has it. One that comes later finds that it has been replaced.
+        with contextlib.suppress(FileNotFoundError), (folder / _FIRST_FILE).open("r+b") as first:
+            fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        delete_data(folder)
 
 
 def _flush_folder(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # SMB cannot flush a folder
+            raise
     finally:
         os.close(descriptor)

@@ -6,16 +6,19 @@ import abc
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
+from mxnet.context import Context
 from mxnet.gluon import Parameter, Trainer
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer, Updater
 
+from kvstore_hvd import mxcompat
 from kvstore_hvd.data_parallel.replica import Replica
 from kvstore_hvd.frontends import module as module_frontend
 from kvstore_hvd.frontends import trainer as trainer_frontend
 from kvstore_hvd.mxcompat import amp, modules, trainers
 from kvstore_hvd.optim import settings
-from kvstore_hvd.store import Horovod
+from kvstore_hvd.params.provenance import Gradient, history
+from kvstore_hvd.store import Horovod, internals
 
 if TYPE_CHECKING:
     from mxnet.module import Module
@@ -29,6 +32,7 @@ class Learner(abc.ABC):
     prefix: str  # of its entries in the manifest
     keys: dict[str, Any]  # the optimizer's key for each parameter's name
     optimizer: Optimizer
+    device: Context | None
     device_ids: list[int]
     replica: Replica | None
     store: Horovod | None
@@ -42,6 +46,38 @@ class Learner(abc.ABC):
     def multipliers(self, name: str) -> list[float]:
         """A parameter's lr_mult and wd_mult."""
 
+    @abc.abstractmethod
+    def _own_gradients(self, name: str) -> list[tuple[NDArray, bool, NDArray | None]]:
+        """The arguments of a Gradient for each device, where no store of ours has made those."""
+
+    @property
+    def divisor(self) -> int:
+        """What the store divides the sum of the ranks' gradients by."""
+        return self.store.num_workers if self.store and internals(self.store).options.average else 1
+
+    @property
+    def scale(self) -> float | None:
+        """Under loss scaling, the factor that undoes the scale of the latest backward pass."""
+        return None
+
+    def set_scale(self, scale: float) -> None:
+        raise NotImplementedError
+
+    def first_multipliers(self, name: str) -> list[float] | None:
+        """As they were in the run's first step, where that is known."""
+        state = self.replica and self.replica.params[self.keys[name]].state
+        return settings.first_multipliers.get(state) if state else None
+
+    def restore_multipliers(self, name: str, first: list[float], saved: list[float]) -> None:
+        """Those that training has changed, unless the script now begins with other ones."""
+        raise NotImplementedError
+
+    def gradients(self, name: str) -> list[Gradient]:
+        if self.replica:
+            return self.replica.params[self.keys[name]].state.gradients
+        found = self._own_gradients(name)
+        return [(history.find([one[0]]) or [Gradient(*one)])[0] for one in found]
+
     def set_up(self) -> dict[str, object]:
         """Settings that a checkpoint records, and cannot restore."""
         compression = self.replica and self.replica.compression
@@ -51,7 +87,7 @@ class Learner(abc.ABC):
         }
 
     def holders(self) -> dict[str, object]:
-        """The objects whose plain attributes are saved, by their roles."""
+        """The objects whose attributes are saved, by their roles."""
         scaler = {} if self.scaler is None else {"loss scaler": self.scaler}
         return {**settings.holders(self.optimizer), **scaler}
 
@@ -71,6 +107,7 @@ class TrainerLearner(Learner):
         self.store = replica.store if replica else None
         self.optimizer, self.scaler = trainers.optimizer(trainer), trainers.loss_scaler(trainer)
         self.device_ids = [context.device_id for context in trainers.contexts(trainer)]
+        self.device = next(iter(trainers.contexts(trainer)), None)
         self.keys = {}
         for key, parameter in enumerate(trainers.parameters(trainer)):
             if parameter not in names:
@@ -89,6 +126,26 @@ class TrainerLearner(Learner):
     def multipliers(self, name: str) -> list[float]:
         parameter = trainers.parameters(self._trainer)[self.keys[name]]
         return [float(parameter.lr_mult), float(parameter.wd_mult)]
+
+    def restore_multipliers(self, name: str, first: list[float], saved: list[float]) -> None:
+        parameter = trainers.parameters(self._trainer)[self.keys[name]]
+        for kind, began, reached in zip(("lr_mult", "wd_mult"), first, saved):
+            if getattr(parameter, kind) == began != reached:
+                setattr(parameter, kind, reached)
+        if self.replica:
+            settings.first_multipliers[self.replica.params[self.keys[name]].state] = first
+
+    @property
+    def scale(self) -> float | None:
+        return float(amp.gradient_scale(self._trainer)) if self.scaler else None
+
+    def set_scale(self, scale: float) -> None:
+        amp.set_gradient_scale(self._trainer, scale)
+
+    def _own_gradients(self, name: str) -> list[tuple[NDArray, bool, NDArray | None]]:
+        parameter = trainers.parameters(self._trainer)[self.keys[name]]
+        pairs = zip(mxcompat.grads_of(parameter), mxcompat.data_of(parameter))
+        return [(mxcompat.legacy(grad), parameter.grad_req == "add", data) for grad, data in pairs]
 
     def set_up(self) -> dict[str, object]:
         # Loss scaling keeps its own factor in the same field.
@@ -109,7 +166,8 @@ class ModuleLearner(Learner):
         if updater is None:
             raise ValueError(_ON_SERVERS)
         self._updater, self.optimizer = updater, updater.optimizer
-        executors = modules.executors(module)
+        self._executors = executors = modules.executors(module)
+        self.device = executors.contexts[0]
         self.device_ids = [context.device_id for context in executors.contexts]
         if replica:
             self.keys = {names[name]: param.key for name, param in replica.by_name.items()}
@@ -129,3 +187,9 @@ class ModuleLearner(Learner):
     def multipliers(self, name: str) -> list[float]:
         tables = self.optimizer.lr_mult, self.optimizer.wd_mult
         return [float(table.get(self._own_names[name], 1)) for table in tables]
+
+    def _own_gradients(self, name: str) -> list[tuple[NDArray, bool, NDArray | None]]:
+        executors, name = self._executors, self._own_names[name]
+        grads = dict(zip(executors.param_names, executors.grad_arrays or ())).get(name, ())
+        adds = executors.grad_req.get(name) == "add"
+        return [(grad, adds, None) for grad in grads if grad is not None]

@@ -9,14 +9,19 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from kvstore_hvd import files
 from kvstore_hvd.plans.boxes import Box
 from kvstore_hvd.plans.deals import Deal, Region
 
 NAME = "manifest.json"
 FORMAT = "kvstore_hvd checkpoint"
-VERSION = 3
+VERSION = 4
 GENERATION = re.compile(r"data-[0-9a-f]{32}")
-DATA_FILE = re.compile(r"rank\d+\.bin|manifest\.json")
+DATA_FILE = re.compile(r"rank\d+\.(bin|part)|manifest\.json")
+
+
+class NewerFormatError(ValueError):
+    """A checkpoint that is sound, so that no older one may be taken in its place."""
 
 
 def encode(content: dict[str, Any]) -> bytes:
@@ -26,7 +31,7 @@ def encode(content: dict[str, Any]) -> bytes:
 
 def read(path: Path) -> dict[str, Any]:
     """The content of the manifest in the folder `path`."""
-    file = path / NAME
+    files.look_again(file := path / NAME)
     if not file.is_file():
         raise FileNotFoundError(f"There is no checkpoint in {path}: it has no {NAME}.")
     try:
@@ -35,7 +40,7 @@ def read(path: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         known = False
     if known and manifest["version"] > VERSION:
-        raise ValueError(
+        raise NewerFormatError(
             f"{file} has format version {manifest['version']}, and this release reads up to "
             f"{VERSION}. Upgrade kvstore_hvd."
         )
@@ -52,16 +57,32 @@ def find(path: Path) -> dict[str, Any] | None:
         return None
 
 
+def kept(path: Path) -> list[dict[str, Any]]:
+    """The content of each published generation that has its own manifest, the newest first."""
+    folders = [
+        entry
+        for entry in path.glob("data-*")
+        if GENERATION.fullmatch(entry.name) and not draft_of(path, entry.name).exists()
+    ]
+    found = filter(None, map(find, folders))
+    return sorted(found, key=lambda content: content.get("number", 0), reverse=True)
+
+
+def draft_of(path: Path, generation: str) -> Path:
+    return path / f".{generation}.part"
+
+
 def is_ours(path: Path) -> bool:
     """Also true of a damaged one: a script must not take it for no checkpoint and start over."""
+    files.look_again(path / NAME)
     if not (path / NAME).is_file():
-        return False
+        return not os.path.lexists(path / NAME) and bool(kept(path))
     data = (path / NAME).read_bytes()
     try:
         found = json.loads(data)
     except ValueError:
         return data.startswith(f'{{"format": "{FORMAT}"'.encode()) or any(
-            is_generation(entry) and not (path / f".{entry.name}.part").exists()
+            is_generation(entry) and not draft_of(path, entry.name).exists()
             for entry in path.iterdir()
         )
     return isinstance(found, dict) and (
@@ -70,7 +91,7 @@ def is_ours(path: Path) -> bool:
 
 
 def refuse_foreign(path: Path) -> None:
-    if os.path.lexists(path / NAME) and not is_ours(path):
+    if not is_ours(path) and os.path.lexists(path / NAME):
         raise FileExistsError(
             f"{path / NAME} is not a checkpoint's manifest, and a save would replace it. "
             "Give the checkpoint a folder of its own."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from kvstore_hvd import files, messages
 from kvstore_hvd.checkpoint import generations, manifest
 from kvstore_hvd.checkpoint.folder import CHUNK, SHARED
 from kvstore_hvd.checkpoint.manifest import region
@@ -21,27 +23,42 @@ from kvstore_hvd.plans.deals import Deal, Region, copy_shared
 
 @contextlib.contextmanager
 def opened(group: Group, path: Path) -> Iterator[Reader]:
-    """The same checkpoint on all ranks, even while another job saves into the folder."""
+    """The newest sound checkpoint in the folder. It is the same on all ranks, even while another
+    job saves there."""
     with contextlib.ExitStack() as stack:
-        with handshake.failing_together(group), _naming_the_one_before(path, None):
-            held = stack.enter_context(generations.hold_current(path)) if group.rank == 0 else {}
-        content = group.broadcast_object(held, 0)
-        with handshake.failing_together(group), _naming_the_one_before(path, content["generation"]):
-            visible = manifest.data_folder(path, content).is_dir()
-            saved = Reader(path, content if visible else manifest.read(path), group)
-        handshake.meet(group, "checkpoint.load()", **{"the checkpoint": saved.generation})
+        try:
+            saved = _open(group, path, stack)
+        except manifest.NewerFormatError:
+            raise
+        except (ValueError, OSError) as damage:
+            saved = _open_earlier(group, path, stack, damage)
         yield saved
 
 
-@contextlib.contextmanager
-def _naming_the_one_before(path: Path, damaged: str | None) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, FileNotFoundError) as error:
-        if earlier := generations.kept_before(path, damaged):
-            advice = f"The checkpoint before it is {earlier}. To go on from there, load that path."
-            raise type(error)(f"{error} {advice}") from None
-        raise
+def _open(group: Group, path: Path, stack: contextlib.ExitStack) -> Reader:
+    with handshake.failing_together(group):
+        held = stack.enter_context(generations.hold_current(path)) if group.rank == 0 else {}
+    content = group.broadcast_object(held, 0)
+    with handshake.failing_together(group):
+        files.look_again(data := manifest.data_folder(path, content))
+        saved = Reader(path, content if data.is_dir() else manifest.read(path), group)
+    handshake.meet(group, "checkpoint.load()", **{"the checkpoint": saved.generation})
+    return saved
+
+
+def _open_earlier(
+    group: Group, path: Path, stack: contextlib.ExitStack, damage: Exception
+) -> Reader:
+    with handshake.failing_together(group):
+        kept = manifest.kept(path) if group.rank == 0 else []
+    for name in group.broadcast_object([content["generation"] for content in kept], 0):
+        try:
+            saved = _open(group, path / name, stack)
+        except (ValueError, OSError):
+            continue
+        messages.warn(f"{damage} The newest sound checkpoint is loaded instead: {path / name}")
+        return saved
+    raise damage
 
 
 class Reader:
@@ -52,10 +69,12 @@ class Reader:
         self._folder = manifest.data_folder(path, content)
         self.generation, self.tensors = self.content["generation"], self.content["tensors"]
         for index, (name, facts) in enumerate(self.content["files"].items()):
-            file = self._folder / name
+            files.look_again(file := self._folder / name)
             if not file.is_file():
                 raise FileNotFoundError(f"The checkpoint's file {file} is missing. {SHARED}")
-            if (size := file.stat().st_size) != facts["bytes"]:
+            with file.open("rb") as stream:  # NFS gives the true size only of an open file
+                size = os.fstat(stream.fileno()).st_size
+            if size != facts["bytes"]:
                 raise ValueError(f"{file} is damaged: it has {size} of {facts['bytes']} bytes.")
             if index % group.size == group.rank and _file_checksum(file) != facts["crc32"]:
                 raise ValueError(f"{file} is damaged: its checksum does not match the manifest's.")
@@ -69,6 +88,11 @@ class Reader:
         wanted = wanted or Box.whole(self.shape(name))
         dtype = np.dtype(self.tensors[name]["dtype"])
         result = np.empty(wanted.shape, dtype) if out is None else out
+        if out is None and not self._holds(name, wanted):
+            raise ValueError(
+                f"The ranks that saved {self.path} each had their own part of {name}. Load it "
+                "with the same sharding."
+            )
         for entry in self.tensors[name]["boxes"]:
             box, file = region(entry), self._folder / entry["file"]
             place = file, dtype.newbyteorder("<"), entry["offset"], box
@@ -81,6 +105,13 @@ class Reader:
                 for start in range(0, box.shape[0], step):
                     copy_shared(box, _map(*place)[start : start + step], wanted, result, start)
         return result
+
+    def _holds(self, name: str, wanted: Region) -> bool:
+        boxes = [region(entry) for entry in self.tensors[name]["boxes"]]
+        if sum(box.size for box in boxes) == Box.whole(self.shape(name)).size or wanted in boxes:
+            return True
+        shared = [b.meet(wanted) for b in boxes if isinstance(b, Box) and isinstance(wanted, Box)]
+        return sum(box.size for box in shared if box) == wanted.size
 
 
 def _map(file: Path, dtype: np.dtype, offset: int, box: Region) -> np.ndarray:

@@ -12,7 +12,7 @@ from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat, randomness
-from kvstore_hvd.checkpoint import conflicts, trees
+from kvstore_hvd.checkpoint import conflicts, gradients, objects, owners, trees
 from kvstore_hvd.checkpoint.capture import factor_name
 from kvstore_hvd.checkpoint.learners import Learner
 from kvstore_hvd.checkpoint.manifest import trained_names
@@ -21,7 +21,8 @@ from kvstore_hvd.checkpoint.training import TrainingState
 from kvstore_hvd.checkpoint.trees import Array
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.comm.scratch import HostArray
-from kvstore_hvd.mxcompat import optimizers
+from kvstore_hvd.data_parallel import drift
+from kvstore_hvd.mxcompat import modules, optimizers
 from kvstore_hvd.optim import settings
 from kvstore_hvd.params.placement import placement_of, set_whole_shape
 from kvstore_hvd.params.rows import with_all_rows
@@ -33,7 +34,13 @@ from kvstore_hvd.training.sampler import position_of, resume
 class LoadPlan:
     """Making one checks the fit and changes nothing. `apply` then loads."""
 
-    def __init__(self, training: TrainingState, saved: Reader) -> None:
+    def __init__(
+        self, training: TrainingState, saved: Reader, same_nets: bool, same_learners: bool
+    ) -> None:
+        """The last two say whether the ranks hold the same parts, and sum alike, as in the save."""
+        self._same_nets, self._same_learners = same_nets, same_learners
+        if same_nets:
+            owners.take_own(saved, training.group.rank)
         self._training, self._saved, self._content = training, saved, saved.content
         self._check_names()
         # One that had not been used yet, and so had no shape, is left as it is.
@@ -59,11 +66,17 @@ class LoadPlan:
         for name, parameter in self._parameters.items():
             self._set_weight(f"weight/{name}", parameter)
         training.update_modules()
+        for name in self._parameters:
+            self._set_statistic(name)
+            self._forget_edit(name)
         for learner in training.learners:
-            self._set_attributes(learner)
+            self._set_attributes(learner, fills=True)
+            self._set_counters(learner)
             self._set_states(learner)
             if learner.replica:
                 self._set_compression_memory(learner, learner.replica.group)
+        if "ranks" in self._content:
+            gradients.restore(training, self._saved, self._same_learners)
         for prefix, sampler in training.samplers.items():
             everyones = self._content.get("worker_seeds", [{}])
             seeds = everyones[training.group.rank % len(everyones)].get(prefix, [])
@@ -74,6 +87,12 @@ class LoadPlan:
 
     def _refuse(self, reason: str) -> NoReturn:
         raise ValueError(f"The checkpoint in {self._saved.path} does not fit: {reason}.")
+
+    def _refuse_own(self, what: str, otherwise: str) -> NoReturn:
+        self._refuse(
+            f"{what} differed between the ranks that saved it. Load it with a store of "
+            f"{len(self._content['ranks'])} ranks that divide the model as those did. {otherwise}"
+        )
 
     def _saved_one(self, prefix: str, kind: str = "trainer") -> Any:
         return self._content.get(prefix + kind)
@@ -90,6 +109,12 @@ class LoadPlan:
             self._refuse(f"the model has no parameter '{name}'")
 
     def _check_parameter(self, name: str, parameter: Parameter) -> None:
+        is_own = owners.places_of(self._saved, f"weight/{name}")
+        if is_own and not self._same_nets and "statistic" not in self._content["parameters"][name]:
+            self._refuse_own(
+                f"'{name}', which no store trained,",
+                "If it is meant to be the same on all, call broadcast_parameters before you save",
+            )
         shape, dtype = (
             self._saved.shape(f"weight/{name}"),
             self._saved.tensors[f"weight/{name}"]["dtype"],
@@ -118,6 +143,12 @@ class LoadPlan:
             ours = type(holders[role]).__name__ if role in holders else "None"
             if theirs != ours:
                 self._refuse(f"its {role} is {theirs}, and the Trainer's is {ours}")
+        if not self._same_nets and (own := owners.own_in_optimizer(self._saved, learner.prefix)):
+            self._refuse_own(own, "Or leave out the Trainer, to load the weights alone")
+        try:
+            self._set_attributes(learner, fills=False)
+        except ValueError as reason:
+            self._refuse(str(reason))
 
     def _check_trained_parameters(self, learner: Learner) -> None:
         training, theirs = self._training, trained_names(self._content, learner.prefix)
@@ -146,12 +177,50 @@ class LoadPlan:
         sparse = mxcompat.stype_of(parameter) != "default"
         mxcompat.load_own_part(parameter, value if sparse else mxcompat.in_gluon_class(value))
 
-    def _set_attributes(self, learner: Learner) -> None:
-        described = self._saved_one(learner.prefix)
-        for role, holder in learner.holders().items():
+    def _set_statistic(self, name: str) -> None:
+        arrays, saved = self._training.statistic(name), self._saved
+        if not (devices := self._content["parameters"][name].get("statistic")):
+            return
+        box = placement_of(self._parameters[name]).box
+        if self._same_nets and devices == len(arrays):
+            values = [saved.read(tensor, box) for tensor in owners.statistic_names(name, devices)]
+        else:
+            values = [owners.average(saved, name, box)] * len(arrays)
+        for array, value in zip(arrays, values):
+            _array(value).copyto(array)
+        for module in self._training.modules.values():
+            modules.mark_weights_changed(module)
+            modules.mark_weights_changed(modules.current(module))
+
+    def _forget_edit(self, name: str) -> None:
+        """The next pass must not replace what a rank has loaded by rank 0's."""
+        if state := self._training.state_of(name):
+            for sync, place in list(state.syncs.items()):
+                if set(sync.group.ranks) <= set(self._training.group.ranks):
+                    sync.edits.discard(place)
+            if not any(place in sync.edits for sync, place in state.syncs.items()):
+                drift.forget_edit(state)
+
+    def _set_attributes(self, learner: Learner, fills: bool) -> None:
+        described, holders = self._saved_one(learner.prefix), learner.holders()
+        if "ranks" in self._content:  # from version 4 on, a scheduler holds those inside it
+            holders = {role: holder for role, holder in holders.items() if "." not in role}
+        decoder = objects.Decoder(holders, self._whole_array, learner.device, fills)
+        for role, holder in holders.items():
             if described.get(role, {}).get("class") == type(holder).__name__:
-                for name, tree in described[role]["attributes"].items():
-                    setattr(holder, name, trees.decode(tree, self._whole_array))
+                values = decoder.attributes(described[role]["attributes"], holder, role)
+                if fills:
+                    for name, value in values.items():
+                        setattr(holder, name, value)
+
+    def _set_counters(self, learner: Learner) -> None:
+        described = self._saved_one(learner.prefix)
+        if learner.scaler and described.get("scale"):
+            learner.set_scale(described["scale"])
+        for name in learner.keys:
+            facts = self._content["parameters"][name]
+            if first := facts.get(f"{learner.prefix}first_multipliers"):
+                learner.restore_multipliers(name, first, facts[f"{learner.prefix}multipliers"])
         if stated := conflicts.stated_in(described):
             settings.stated[learner.optimizer] = stated
         if learner.replica:
@@ -161,10 +230,11 @@ class LoadPlan:
         readers, counts, replica = {}, {}, learner.replica
         for name, key in learner.keys.items():
             facts, parameter = self._content["parameters"][name], self._training.parameters[name]
-            if (entry := f"{learner.prefix}state") in facts:
+            entry = f"{learner.prefix}state"
+            if entry in facts and facts.get(f"{learner.prefix}has_state", True):
                 readers[key] = functools.partial(self._state, facts[entry], parameter)
-            if (entry := f"{learner.prefix}updates") in facts:
-                counts[key] = facts[entry]
+            if (count := facts.get(f"{learner.prefix}updates")) is not None:
+                counts[key] = count
         for updater in learner.updaters():
             updater.states = {} if replica else {key: read(None) for key, read in readers.items()}
             updater.states_synced = dict.fromkeys(updater.states, False)

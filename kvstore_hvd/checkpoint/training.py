@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, Any, TypeVar, Union
 import mxnet as mx
 from mxnet.context import Context
 from mxnet.gluon import Block, Parameter, Trainer
+from mxnet.ndarray import NDArray
 
 from kvstore_hvd import devices, mxcompat
 from kvstore_hvd.checkpoint.learners import Learner, ModuleLearner, TrainerLearner
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.frontends import gluon_param
 from kvstore_hvd.model_parallel.block import group_of
 from kvstore_hvd.model_parallel.pipeline.pipeline import Pipeline, stages_of
 from kvstore_hvd.mxcompat import modules
-from kvstore_hvd.params.placement import placement_of
+from kvstore_hvd.params.param import ParamState
+from kvstore_hvd.params.placement import name_share, placement_of
 from kvstore_hvd.store import Horovod, internals
 from kvstore_hvd.training.sampler import DistributedSampler
 
@@ -28,6 +31,7 @@ Several = Union[T, Sequence[T], Mapping[str, T]]
 Net = Union[Block, Pipeline, "Module"]
 
 _MODULES = (mx.mod.Module, mx.mod.BucketingModule) if mxcompat.Module else ()
+_STATISTICS = "running_mean", "running_var", "moving_mean", "moving_var"
 
 
 class TrainingState:
@@ -52,6 +56,7 @@ class TrainingState:
         self.learners: list[Learner] = []
         self.modules: dict[str, Module] = {}
         self._names: dict[Parameter, str] = {}
+        self._auxiliary: dict[str, list[NDArray]] = {}  # of the Modules, on each device
         self._stage_ranks: set[int] = set()
         for prefix, one in self.nets.items():
             (self._add_module if isinstance(one, _MODULES) else self._add_block)(prefix, one)
@@ -71,6 +76,41 @@ class TrainingState:
         parts = [(name, placement_of(p).box) for name, p in self.parameters.items()]
         peers = [one.replica.group.ranks for one in self.learners if one.replica]
         return zlib.crc32(repr((self.group.size, parts, sorted(set(peers)))).encode())
+
+    def net_layouts(self) -> dict[str, int]:
+        """For each net, a digest of which parts this rank holds. It needs no shapes."""
+        shares = [(name, name_share([placement_of(p)])) for name, p in self.parameters.items()]
+        return {
+            f"{prefix}net": _digest(
+                sorted(share for share in shares if share[0].startswith(prefix))
+            )
+            for prefix in self.nets
+        }
+
+    def learner_layouts(self) -> dict[str, int]:
+        """For each optimizer, a digest of this rank's place among those that sum its gradients."""
+        found = {}
+        for one in self.learners:
+            place = one.replica and (one.replica.group.rank, one.replica.group.size)
+            found[f"{one.prefix}trainer"] = _digest((place, one.divisor, len(one.device_ids)))
+        return found
+
+    def statistic(self, name: str) -> list[NDArray]:
+        """Each device's array, if this parameter is a running statistic such as BatchNorm's."""
+        parameter = self.parameters[name]
+        is_named_so = name.endswith(_STATISTICS) or parameter.name.endswith(_STATISTICS)
+        if not is_named_so or parameter.grad_req != "null":
+            return []
+        return self._auxiliary.get(name) or list(map(mxcompat.legacy, mxcompat.data_of(parameter)))
+
+    def state_of(self, name: str) -> ParamState | None:
+        """What our stores know of the parameter, if any has trained it."""
+        for learner in self.learners:
+            if learner.replica and name in learner.keys:
+                return learner.replica.params[learner.keys[name]].state
+        if state := gluon_param.states.get(id(self.parameters[name])):
+            gluon_param.refresh(state, self.parameters[name])
+        return state
 
     def update_modules(self) -> None:
         """Gives each Module the values that its stand-ins have been loaded with."""
@@ -112,6 +152,10 @@ class TrainingState:
                 stand_in.set_data(array.tostype("default"))
                 self.parameters[names[name]], self._names[stand_in] = stand_in, names[name]
         self.modules[prefix] = module
+        executors = modules.executors(modules.current(module))
+        self._auxiliary.update(
+            zip(map(names.__getitem__, executors.aux_names), executors.aux_arrays)
+        )
         if module.optimizer_initialized:
             self.learners.append(ModuleLearner(prefix, module, names))
 
@@ -130,6 +174,10 @@ class TrainingState:
                     "store over the ranks of all the Trainers."
                 )
         return group
+
+
+def _digest(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
 
 
 def _by_prefix(

@@ -41,6 +41,8 @@ def decode(tree: object, get: Callable[[str, str], Array]) -> Any:
     if not isinstance(tree, dict):
         return tree
     ((kind, content),) = tree.items()
+    if kind == "scalar":
+        return np.dtype(content[0]).type(content[1])
     if kind == "tuple":
         return tuple(decode(content, get))
     return dict(decode(content, get)) if kind == "dict" else get(kind, content)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import os
 from typing import TYPE_CHECKING
 
 from mxnet.optimizer import Optimizer
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 @mxcompat.untracked()
 def save(replica: Replica, path: str, with_optimizer: bool) -> None:
+    path = str(files.local_path(path))
     if replica.sharded or _shard_holders(replica).size > 1:
         what = f"save_states of {replica.name} (it is sharded, so all ranks must call it)"
         handshake.meet(replica.group, what)
@@ -36,7 +37,8 @@ def save(replica: Replica, path: str, with_optimizer: bool) -> None:
 
 def load(replica: Replica, path: str) -> None:
     """One rank's call is enough, and one rank's file."""
-    content = {"path": path, "found": Path(path).is_file()}
+    files.look_again(file := files.local_path(path))
+    content = {"path": str(file), "found": file.is_file()}
     what = f"load_states of {replica.name}"
     handshake.request(replica.group, what, f"{replica.name}.states", content)
 
@@ -47,21 +49,21 @@ def serve(replica: Replica, requests: dict[int, handshake.Facts]) -> None:
     root = min(requests, key=lambda rank: (not requests[rank]["found"], rank))
     shards, own = _shard_holders(replica), requests.get(replica.group.rank)
     path = (own if own and own["found"] and shards.size > 1 else requests[root])["path"]
+    slices = split_over(param.placement for param in replica.params) or Group.alone()
+    handshake.meet(slices, "load_states (the ranks of all slices must call it)")
     data: bytes | OSError = b""
     if root == replica.group.rank or shards.size > 1:  # shards may lie in a file for each rank
         try:
-            data = Path(path).read_bytes()
+            data = files.read_bytes(path)
         except OSError as error:
             data = error
     if shards.size == 1:
         data = replica.group.broadcast_object(data, root)
-    slices = split_over(param.placement for param in replica.params) or Group.alone()
-    handshake.meet(slices, "load_states (the ranks of all slices must call it)")
     with handshake.failing_together(shards), handshake.failing_together(slices):
         if isinstance(data, OSError):
             raise data
         try:
-            found, optimizer = states.parse(_own_part(replica, data), path)
+            found, optimizer = states.parse(_own_part(replica, data, path), path)
             found = _fit_all(replica, found, optimizer, path)
         except MisfitError as reason:
             raise ValueError(
@@ -78,11 +80,19 @@ def _shard_holders(replica: Replica) -> Group:
     return replica.group if any(p.sums_itself for p in replica.params) else Group.alone()
 
 
-def _own_part(replica: Replica, data: bytes) -> bytes:
-    parts, place = (
-        states_parts.unpack(data),
-        name_share([param.placement for param in replica.params]),
-    )
+def _own_part(replica: Replica, data: bytes, path: str) -> bytes:
+    parts, unfinished = states_parts.unpack(data)
+    placements = [param.placement for param in replica.params]
+    place = name_share(placements)
+    if unfinished:
+        # Slices have just met, so their saves are over. Another stage may still be in its own.
+        is_ours = (os.path.realpath(path), place) in states_parts.awaiting_others
+        if is_ours and any(one.pipeline for one in placements):
+            raise RuntimeError(
+                f"Not all stages have saved their states into {path} yet. Call save_states on "
+                "all of them, and then barrier(), before load_states."
+            )
+        messages.warn(f"The last save into {path} was not finished. The one before it is loaded.")
     if parts and place not in parts:
         raise MisfitError(
             f"they are those of {' and '.join(sorted(parts))}, "

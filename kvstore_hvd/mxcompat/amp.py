@@ -24,6 +24,10 @@ LossScaler = importlib.import_module(f"{_PACKAGE}.loss_scaler").LossScaler
 gradient_scale: Callable[[Trainer], float] = attrgetter("_scale")
 
 
+def set_gradient_scale(trainer: Trainer, scale: float) -> None:
+    trainer._scale = scale
+
+
 def expect_scaled_loss(trainer: Trainer) -> float:
     """Does to the Trainer what `amp.scale_loss` does, and returns the scale."""
     scale = loss_scaler(trainer).loss_scale

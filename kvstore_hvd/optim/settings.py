@@ -3,14 +3,16 @@ changes some, such as the learning rate, and a resumed script states the first o
 
 from __future__ import annotations
 
+import inspect
 import numbers
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from mxnet.lr_scheduler import LRScheduler
 from mxnet.optimizer import Optimizer
 
 from kvstore_hvd.mxcompat import optimizers
+from kvstore_hvd.params.param import Param, ParamState
 
 Settings = dict[str, dict[str, object]]  # by the role of the object that holds them
 
@@ -20,11 +22,17 @@ _NOT_STATE = {
     *(*optimizers.COUNTS, "rescale_grad", "allow_np_array"),
 }
 stated: weakref.WeakKeyDictionary[Optimizer, Settings] = weakref.WeakKeyDictionary()
+first_multipliers: weakref.WeakKeyDictionary[ParamState, list[float]] = weakref.WeakKeyDictionary()
 
 
 def note(optimizer: Optimizer) -> None:
     if isinstance(optimizer, Optimizer) and optimizer not in stated:
         stated[optimizer] = plain_settings(holders(optimizer))
+
+
+def note_multipliers(params: Iterable[Param]) -> None:
+    for param in params:
+        first_multipliers.setdefault(param.state, list(map(float, param.multipliers())))
 
 
 def holders(optimizer: Optimizer) -> dict[str, object]:
@@ -33,8 +41,17 @@ def holders(optimizer: Optimizer) -> dict[str, object]:
 
 
 def attributes(holder: object) -> dict[str, object]:
-    found = getattr(holder, "__dict__", {})
-    return {name: value for name, value in found.items() if name not in _NOT_STATE}
+    found = dict(getattr(holder, "__dict__", {}))
+    for kind in type(holder).__mro__:
+        for name, member in vars(kind).items():
+            if (
+                "__slots__" in vars(kind)
+                and inspect.ismemberdescriptor(member)
+                and hasattr(holder, name)
+            ):
+                found[name] = getattr(holder, name)
+    left_out = _NOT_STATE if isinstance(holder, Optimizer) else ()
+    return {name: value for name, value in found.items() if name not in left_out}
 
 
 def plain_settings(by_role: dict[str, object]) -> Settings:

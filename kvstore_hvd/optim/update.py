@@ -12,7 +12,7 @@ from kvstore_hvd import messages
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.native import clock
-from kvstore_hvd.optim import optimizers, replaced
+from kvstore_hvd.optim import optimizers, replaced, settings
 from kvstore_hvd.optim.hidden_states import is_known
 from kvstore_hvd.optim.optimizers import Division
 from kvstore_hvd.optim.partitions.flat_shard import FlatShard
@@ -47,7 +47,7 @@ class Update:
         self._shared_memory = None if by_flat_shards else shared_memory
         self._updater, self._was_exposed = updater, False
         self._buckets: list[Bucket] = []
-        self._is_fused = False
+        self._is_fused = self._has_applied = False
         self._split_check = SplitCheck()
         # The methods that the script had replaced when the ranks last compared them, and when
         # the partition was chosen.
@@ -162,6 +162,9 @@ class Update:
             self.restart(self._updater)
 
     def _apply(self, params: Sequence[Param]) -> None:
+        if not self._has_applied:
+            self._has_applied = True
+            settings.note_multipliers(params)
         if self._is_fused:  # a pass counts its own time
             return self.partition.apply(params)
         grads = params[0].grads()  # the first layer's are the last to be summed

@@ -173,15 +173,16 @@ def test_another_trainers_checkpoint_is_refused(kv, folder, names_its_parameters
     for trainer in (first, second):
         side.train(net, trainer, 1)
     checkpoint.save(folder, net, first)
+    with pytest.raises(ValueError, match="would replace the checkpoint of another Trainer"):
+        checkpoint.save(folder, net, second)
+    checkpoint.load(folder, net, first)
+    folder /= "second"
+    checkpoint.save(folder, net, second)
     if kv.rank == 0:
-        with pytest.warns(UserWarning, match="replaces the checkpoint of another Trainer"):
-            checkpoint.save(folder, net, second)
         content = checkpoint.manifest.read(folder)
         for facts in () if names_its_parameters else content["parameters"].values():
             del facts["in_trainer"]
         (folder / "manifest.json").write_bytes(checkpoint.manifest.encode(content))
-    else:
-        checkpoint.save(folder, net, second)
     with pytest.raises(ValueError, match=r"another Trainer, which did not hold '0.bias'"):
         checkpoint.load(folder, net, first)
     assert first.learning_rate == 0.05

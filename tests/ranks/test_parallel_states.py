@@ -5,6 +5,8 @@ import pytest
 from models import assert_parts_close
 from test_parallel_meshes import Plain, Spread, train
 
+from kvstore_hvd.data_parallel import states_parts
+
 
 def grids(*sizes):
     cases = [pytest.param(s, marks=pytest.mark.ranks(np.prod(s)), id=str(s)) for s in sizes]
@@ -42,13 +44,24 @@ def test_states_of_another_part_or_of_the_whole_are_refused(kv, folder, sizes):
     assert_parts_close(spread.model, plain.model, "data")
 
 
-@grids((1, 2, 1))
-def test_a_save_that_one_slice_missed_is_refused_on_all(kv, folder, sizes):
-    spread = Spread(sizes)
-    for step in range(2):
+@grids((1, 2, 1), (1, 1, 2))
+def test_a_save_that_one_part_missed_leaves_the_last_one(kv, folder, sizes):
+    spread, path = Spread(sizes), folder / "states"
+    for step in range(3):
         train(spread, [step], 1)
         if step == 0 or kv.rank == 0:
-            spread.trainer.save_states(folder / "states")
+            spread.trainer.save_states(path)
         kv.barrier()
-    with pytest.raises(ValueError, match="those of slice 0 of 2, and this rank holds slice 1"):
-        spread.trainer.load_states(folder / "states")
+    if sizes == (1, 1, 2) and kv.rank == 0:
+        with pytest.raises(RuntimeError, match="Not all stages have saved"):
+            spread.trainer.load_states(path)
+        states_parts.awaiting_others.clear()  # as in the job that follows a kill
+    with pytest.warns(UserWarning, match="was not finished. The one before it is loaded"):
+        spread.trainer.load_states(path)
+    assert spread.trainer._optimizer.num_update == 1
+    train(spread, [1], 1)
+    kv.barrier()
+    spread.trainer.save_states(path)
+    kv.barrier()
+    spread.trainer.load_states(path)
+    assert spread.trainer._optimizer.num_update == 2

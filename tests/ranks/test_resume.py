@@ -184,19 +184,6 @@ def test_the_scripts_seed_reaches_the_workers(kv):
     assert first_batch(1) == first_batch(1) != first_batch(2)
 
 
-def test_a_save_in_the_middle_of_an_accumulation_is_warned_of(kv, folder):
-    side = Side(kv)
-    net = side.start(mlp())
-    net[0].weight.grad_req = "add"
-    side.train(net, trainer := side.trainer(net), 1)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        checkpoint.save(folder, net, trainer)
-    side.backward(net, 1)
-    with pytest.warns(UserWarning, match="'0.weight' has accumulated a gradient"):
-        checkpoint.save(folder, net, trainer)
-
-
 def test_a_prefetcher_of_the_scripts_own_is_warned_of(kv, folder):
     sampler = DistributedSampler(42, kv)
     drawer = threading.Thread(target=lambda: next(iter(sampler)))
@@ -390,13 +377,18 @@ def test_a_failure_in_the_background_reaches_all_and_spoils_nothing(
             patch.setattr(background.folder, "write_values", full_disk)
         checkpoint.save(folder, *state, extra="bad", background=True)
         with pytest.raises(OSError, match=r"No space|has failed"):
-            checkpoint.save(folder, *state, extra="next")
-    assert sorted(folder.rglob("*")) == before
-    assert checkpoint.load(folder, *state) == "good"
+            checkpoint.save(folder, *state, extra="bad again", background=True)
+        kv.barrier()
+        assert sorted(folder.rglob("*")) == before
+        assert checkpoint.load(folder, *state) == "good"
+        checkpoint.save(folder, *state, extra="bad", background=True)
+        background.failures()
+    checkpoint.save(folder, *state, extra="next")
+    assert checkpoint.load(folder, *state) == "next"
 
 
-@pytest.mark.parametrize("damaged", ["rank0.bin", "manifest.json"])
-def test_the_last_few_are_kept_and_the_one_before_is_named(kv, folder, damaged):
+@pytest.mark.parametrize("damaged", ["rank0.bin", "manifest.json", "no manifest"])
+def test_the_last_few_are_kept_and_the_one_before_is_taken(kv, folder, damaged):
     net = Side(kv).start(mlp())
     checkpoint.save(folder, net, extra=0, kvstore=kv)
     names = []
@@ -407,11 +399,16 @@ def test_the_last_few_are_kept_and_the_one_before_is_named(kv, folder, damaged):
         names += [path for path in folder.glob("data-*") if path not in names]
         kept = [checkpoint.load(path, net, kvstore=kv) for path in sorted(folder.glob("data-*"))]
         assert sorted(kept) == list(range(number + 1))[-3:]
-    if kv.rank == 0:
+    if kv.rank == 0 and damaged == "no manifest":
+        (folder / "manifest.json").unlink()
+    elif kv.rank == 0:
         (names[-1] / damaged if damaged == "rank0.bin" else folder / damaged).write_text("{")
-    before = names[-2] if damaged == "rank0.bin" else names[-1]
-    with pytest.raises(ValueError, match=f"is damaged.*The checkpoint before it is {before}"):
-        checkpoint.load(folder, net, kvstore=kv)
+    kv.barrier()
+    sound, files = 3 if damaged == "rank0.bin" else 4, sorted(folder.rglob("*"))
+    assert checkpoint.exists(folder)
+    with pytest.warns(UserWarning, match=f"is loaded instead: {names[sound - 5]}"):
+        assert checkpoint.load(folder, net, kvstore=kv) == sound
+    assert sorted(folder.rglob("*")) == files
     for keep, count in ((None, 3), (1, 1)):
         checkpoint.save(folder, net, kvstore=kv, keep=keep)
         assert len(list(folder.glob("data-*"))) == count
