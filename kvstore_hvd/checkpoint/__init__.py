@@ -15,7 +15,7 @@ from kvstore_hvd.checkpoint.training import Net, Several, TrainingState
 from kvstore_hvd.comm import handshake, job
 from kvstore_hvd.files import StrPath, local_path
 from kvstore_hvd.store import Horovod
-from kvstore_hvd.training.sampler import DistributedSampler, warn_if_drawn_ahead
+from kvstore_hvd.training.sampler import DistributedSampler
 
 __all__ = ["exists", "load", "save"]
 
@@ -51,8 +51,6 @@ def save(
     handshake.meet(training.group, what, background=bool(background))
     with handshake.failing_together(training.group):
         path, failed = local_path(path), in_background.failures()
-        for one in training.samplers.values():
-            warn_if_drawn_ahead(one)
         description, tensors = capture.capture(training, extra)
     tensors, description["own"]["tensors"] = owners.divide(training, tensors)
     in_background.forgive(failed, path)

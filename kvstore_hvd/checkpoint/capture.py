@@ -22,10 +22,11 @@ from kvstore_hvd.optim import settings
 from kvstore_hvd.optim.state import Shard
 from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.plans.boxes import Box
-from kvstore_hvd.training.sampler import position_of, worker_seeds
+from kvstore_hvd.training.sampler import saved_form, worker_seeds
 
 
 def capture(training: TrainingState, extra: object) -> tuple[dict[str, Any], dict[str, Part]]:
+    mx.nd.waitall()  # a backward pass writes BatchNorm's statistics without telling the engine
     parts, rank = Parts(), training.group.rank
     parameters: dict[str, Any] = {name: {} for name in training.parameters}
     trained = {name for learner in training.learners for name in learner.keys}
@@ -38,12 +39,16 @@ def capture(training: TrainingState, extra: object) -> tuple[dict[str, Any], dic
                 parts.add_slice(tensor, parameter, array, None)
         elif mxcompat.data_of(parameter):
             parts.add_slice(f"weight/{name}", parameter, _weight(parameter), None)
-    own = {
+    own: dict[str, Any] = {
         "layout": training.net_layouts() | training.learner_layouts(),
         "gradients": gradients.capture(training, parts),
         "trainers": {
             f"{one.prefix}trainer": _describe_learner(one, parts) for one in training.learners
         },
+    }
+    own["samplers"] = {
+        prefix: trees.encode(saved_form(sampler), parts.numbered(f"{prefix}sampler/{rank}"))
+        for prefix, sampler in training.samplers.items()
     }
     description: dict[str, Any] = {"parameters": parameters, "own": own}
     for learner in training.learners:
@@ -62,8 +67,6 @@ def capture(training: TrainingState, extra: object) -> tuple[dict[str, Any], dic
             "aliases": training.aliases,
             "extra": trees.encode(extra, parts.numbered("extra")),
         }
-        for prefix, sampler in training.samplers.items():
-            description[f"{prefix}sampler"] = position_of(sampler)
     return description, parts.by_name
 
 

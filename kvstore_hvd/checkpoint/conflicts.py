@@ -13,19 +13,21 @@ from kvstore_hvd.checkpoint.learners import Learner
 from kvstore_hvd.checkpoint.training import TrainingState
 from kvstore_hvd.mxcompat import amp, optimizers
 from kvstore_hvd.optim import settings
-from kvstore_hvd.training.sampler import position_of
+from kvstore_hvd.training.sampler import Saved, settings_of
 
 Difference = tuple[str, object, object]  # a setting, its value in the script, and the saved one
 
 
-def warn(training: TrainingState, content: dict[str, Any], path: Path) -> None:
+def warn(
+    training: TrainingState, content: dict[str, Any], samplers: dict[str, Saved], path: Path
+) -> None:
     restored: list[Difference] = []
     kept: list[Difference] = []
     for learner in training.learners:
         restored += _attributes(learner, content[f"{learner.prefix}trainer"])
         kept += _set_up(learner, content)
     for prefix, sampler in training.samplers.items():
-        own, saved = position_of(sampler), content[f"{prefix}sampler"]
+        own, saved = settings_of(sampler), samplers[prefix]
         for name in ("seed", "shuffle"):
             restored.append(
                 (f"the {prefix}sampler's {name}", own[name], saved.get(name, own[name]))

@@ -89,7 +89,7 @@ class Encoder:
                 return trees.encode(value, self._put)
         elif made := self._call(value, path):
             return made
-        elif kind.__new__ is object.__new__ and kind.__module__ != "builtins":
+        elif _is_plain_object(value):
             return {"object": [_name(kind), self.attributes(value, path)]}
         elif not isinstance(value, Iterator):
             del self._seen[id(value)]
@@ -261,6 +261,13 @@ def _refill(container: Any, items: list[Any]) -> None:
         container.update(items)
     else:
         container.extend(items)
+
+
+def _is_plain_object(value: object) -> bool:
+    """Whether its attributes are all of its state."""
+    has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+    new = type(value).__new__
+    return has_attributes and (new is object.__new__ or inspect.isfunction(new))
 
 
 def _may_call(make: Any) -> bool:

@@ -28,7 +28,14 @@ from kvstore_hvd.params.placement import placement_of, set_whole_shape
 from kvstore_hvd.params.rows import with_all_rows
 from kvstore_hvd.plans.deals import Region
 from kvstore_hvd.plans.layout import Span
-from kvstore_hvd.training.sampler import position_of, resume
+from kvstore_hvd.training.positions import Position
+from kvstore_hvd.training.sampler import (
+    DistributedSampler,
+    Saved,
+    resume,
+    resumed_position,
+    settings_of,
+)
 
 
 class LoadPlan:
@@ -38,6 +45,7 @@ class LoadPlan:
         self, training: TrainingState, saved: Reader, same_nets: bool, same_learners: bool
     ) -> None:
         """The last two say whether the ranks hold the same parts, and sum alike, as in the save."""
+        mx.nd.waitall()  # a backward pass may still be writing BatchNorm's statistics
         self._same_nets, self._same_learners = same_nets, same_learners
         if same_nets:
             owners.take_own(saved, training.group.rank)
@@ -57,9 +65,9 @@ class LoadPlan:
                     "the Module has no optimizer to take the saved state. Call init_optimizer() "
                     "first, or bind it with for_training=False"
                 )
-        for prefix, sampler in training.samplers.items():
-            self._check_sampler(prefix, position_of(sampler)["length"])
-        conflicts.warn(training, self._content, saved.path)
+        self._samplers = {p: self._check_sampler(p, one) for p, one in training.samplers.items()}
+        samplers = {prefix: found[0] for prefix, found in self._samplers.items()}
+        conflicts.warn(training, self._content, samplers, saved.path)
 
     def apply(self) -> Any:
         training = self._training
@@ -80,7 +88,7 @@ class LoadPlan:
         for prefix, sampler in training.samplers.items():
             everyones = self._content.get("worker_seeds", [{}])
             seeds = everyones[training.group.rank % len(everyones)].get(prefix, [])
-            resume(sampler, self._content[f"{prefix}sampler"], seeds)
+            resume(sampler, *self._samplers[prefix], seeds)
         if training.learners and "random" in self._content:
             self._set_generators(self._content["random"])
         return trees.decode(self._content["extra"], self._whole_array)
@@ -164,12 +172,29 @@ class LoadPlan:
                 "Pass the Trainers that the save was given, or none to load the weights alone"
             )
 
-    def _check_sampler(self, prefix: str, length: int) -> None:
-        position = self._saved_one(prefix, "sampler")
-        if position is None:
+    def _check_sampler(self, prefix: str, sampler: DistributedSampler) -> tuple[Saved, Position]:
+        records, group = self._content.get("ranks", []), self._training.group
+        found = {
+            rank: trees.decode(record["samplers"][prefix], self._whole_array)
+            for rank, record in enumerate(records)
+            if prefix in record["samplers"]
+        }
+        if old := self._saved_one(prefix, "sampler"):  # versions 1 to 3 have one for all ranks
+            found = {0: old}
+        if not found:
             self._refuse(f"it was saved without a sampler{_label(prefix)}")
-        if position["length"] != length:
-            self._refuse(f"its sampler has {position['length']} samples, and this one {length}")
+        same_ranks = len(records) == group.size and group.rank in found
+        own = found[group.rank if same_ranks else min(found)]
+        names = "length", "seed", "shuffle", "ranks"
+        alike = [one for one in found.values() if all(one.get(n) == own.get(n) for n in names)]
+        if len(alike) < len(found) and not same_ranks:
+            self._refuse_own(f"the sampler{_label(prefix)}", "Or leave out the sampler")
+        if own["length"] != (length := settings_of(sampler)["length"]):
+            self._refuse(f"its sampler has {own['length']} samples, and this one {length}")
+        try:
+            return own, resumed_position(sampler, alike)
+        except ValueError as reason:
+            self._refuse(str(reason))
 
     def _set_weight(self, tensor: str, parameter: Parameter) -> None:
         set_whole_shape(parameter, self._saved.shape(tensor))

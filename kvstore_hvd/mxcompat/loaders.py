@@ -26,10 +26,6 @@ def batch_size(batches: object) -> int:
     return getattr(batches, "_batch_size", 0)
 
 
-def rolls_over(batches: BatchSampler) -> bool:
-    return getattr(batches, "_last_batch", None) == "rollover"
-
-
 def set_leftover(batches: BatchSampler, samples: list[int]) -> None:
     vars(batches)["_prev"] = samples
 
@@ -39,9 +35,17 @@ def prefetched_pass(loader: DataLoader) -> Any:
     return getattr(loader, "_iter", None)
 
 
-def draw(prefetcher: Any) -> Any:
-    """The indices of the next batch, or None."""
-    return next(prefetcher._iter, None)
+def batches_of(prefetcher: Any) -> Any:
+    """Its iterator over the batch sampler."""
+    return prefetcher._iter
+
+
+def set_batch_sampler(loader: DataLoader, batches: object) -> None:
+    vars(loader)["_batch_sampler"] = batches
+
+
+def has_workers(loader: DataLoader) -> bool:
+    return bool(vars(loader).get("_num_workers"))
 
 
 def submit(prefetcher: Any, samples: Any, around: Callable[..., object] | None) -> None:

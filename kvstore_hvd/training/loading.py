@@ -1,15 +1,15 @@
-"""Makes a DataLoader's workers fit for a run that is stopped and resumed.
+"""Makes a DataLoader fit for a run that is stopped and resumed.
 
-A DistributedSampler counts a batch when the script gets it, not when a worker fetches it. The
-random numbers of a batch depend on its place in the epoch, not on the worker that happens to load
-it.
+Its batches are counted by batches.py. The random numbers of a batch depend on its place in the
+epoch, not on the worker that happens to load it.
 """
 
 from __future__ import annotations
 
-import collections
 import functools
+import inspect
 from collections.abc import Iterator
+from typing import Any
 
 from mxnet.gluon.data import BatchSampler, DataLoader
 
@@ -17,26 +17,37 @@ from kvstore_hvd import randomness
 from kvstore_hvd.frontends.wrapping import Method, wrap
 from kvstore_hvd.mxcompat import loaders
 from kvstore_hvd.training import sampler as samplers
-from kvstore_hvd.training.sampler import DistributedSampler, Moves
-
-_QUEUE = "horovod_moves"
+from kvstore_hvd.training.batches import Batches, Counted, drawing
+from kvstore_hvd.training.sampler import DistributedSampler
 
 
 def install() -> None:
     _hook_prefetching()
-    _hook_rollover()
+    _hook_loader()
+    _hook_batch_sampler()
 
 
 def _hook_prefetching() -> None:
+    @wrap(loaders.Prefetcher, "__init__")
+    def construct(
+        original: Method,
+        self: object,
+        pool: object,
+        batchify: object,
+        batch_sampler: object,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        original(self, pool, batchify, Counted(batch_sampler, prefetched=True), *args, **kwargs)
+
     @wrap(loaders.Prefetcher, loaders.FETCH_NEXT)
     def fetch(_: Method, prefetcher: object) -> None:
-        with samplers.drawing_ahead() as moves:
-            samples = loaders.draw(prefetcher)
-        _queue(prefetcher).append(moves)
-        if samples is not None:
+        batches: Batches = loaders.batches_of(prefetcher)
+        if (samples := next(batches, None)) is not None:
             around = None
-            for sampler, move in moves.items():
-                around = functools.partial(_seeded, _scripts_seeds(sampler), move.seed)
+            for sampler, move in batches.undelivered[-1].items():
+                place = samplers.place_of(sampler, move.position)
+                around = functools.partial(_seeded, _scripts_seeds(sampler), place)
             loaders.submit(prefetcher, samples, around)
 
     @wrap(loaders.Prefetcher, "__next__")
@@ -44,43 +55,66 @@ def _hook_prefetching() -> None:
         try:
             return original(prefetcher)
         finally:
-            # The entry after the last batch's has the samples that were too few for another.
-            for sampler, move in _queue(prefetcher).popleft().items() if _queue(prefetcher) else ():
-                samplers.deliver(sampler, move)
+            loaders.batches_of(prefetcher).deliver()
 
+
+def _hook_loader() -> None:
     @wrap(DataLoader, "__iter__")
     def iterate(original: Method, loader: DataLoader) -> Iterator[object]:
         batches = loaders.batch_sampler(loader)
         if isinstance(sampler := loaders.sampler_of(batches), DistributedSampler):
             samplers.forget_first_look(sampler, loaders.batch_size(batches))
         if isinstance(early := loaders.prefetched_pass(loader), loaders.Prefetcher):
-            moves = [pair for moves in _queue(early) for pair in moves.items()]
-            if not all(samplers.is_current(*pair) for pair in moves):
+            queued = loaders.batches_of(early).undelivered
+            if not all(samplers.is_current(*pair) for moves in queued for pair in moves.items()):
                 loader.clean()
-        return original(loader)
+        iterator = original(loader)
+        if loaders.has_workers(loader) or not inspect.isgenerator(iterator):
+            return iterator
+        return _counting(loader, iterator)
 
 
-def _hook_rollover() -> None:
+def _counting(loader: DataLoader, iterator: Iterator[object]) -> Iterator[object]:
+    """A loader without workers asks for its batch sampler once, when it makes its first batch."""
+    own = loaders.batch_sampler(loader)
+    loaders.set_batch_sampler(loader, Counted(own, prefetched=False))
+    try:
+        first = [next(iterator)]
+    except StopIteration:
+        return
+    finally:
+        loaders.set_batch_sampler(loader, own)
+    yield first.pop()
+    yield from iterator
+
+
+def _hook_batch_sampler() -> None:
     @wrap(BatchSampler, "__iter__")
     def iterate(original: Method, batches: BatchSampler) -> Iterator[list[int]]:
         sampler = loaders.sampler_of(batches)
-        if isinstance(sampler, DistributedSampler) and loaders.rolls_over(batches):
-            return rolling(original, batches, sampler)
-        return original(batches)
+        if not isinstance(sampler, DistributedSampler):
+            return original(batches)
+        own = rolling(original, batches, sampler)
+        return own if drawing() else Batches(own).delivered()
 
     def rolling(
         original: Method, batches: BatchSampler, sampler: DistributedSampler
     ) -> Iterator[list[int]]:
-        if (carried := samplers.own_carried(sampler)) is not None:
-            loaders.set_leftover(batches, carried)
+        if samplers.resumed_carried(sampler) is not None:
+            loaders.set_leftover(batches, [])  # the sampler brings those of the checkpoint
         yield from original(batches)
-        if left := loaders.leftover(batches):
-            samplers.roll_over(sampler, len(left))
+        if (reader := drawing()) and sampler in reader.draws:
+            reader.draws[sampler].leftover = tuple(loaders.leftover(batches))
 
-
-def _queue(prefetcher: object) -> collections.deque[Moves]:
-    """For each batch that is on its way, where it takes the samplers."""
-    return vars(prefetcher).setdefault(_QUEUE, collections.deque())
+    @wrap(BatchSampler, "__len__")
+    def count(original: Method, batches: BatchSampler) -> int:
+        sampler = loaders.sampler_of(batches)
+        carried = (
+            samplers.resumed_carried(sampler) if isinstance(sampler, DistributedSampler) else None
+        )
+        if carried is not None and not drawing():
+            loaders.set_leftover(batches, carried)
+        return original(batches)
 
 
 def _scripts_seeds(sampler: DistributedSampler) -> list[int]:

@@ -2,49 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import operator
 import threading
-from collections.abc import Iterator, Sized
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any
 
 import mxnet as mx
-import numpy as np
 
-from kvstore_hvd import messages
 from kvstore_hvd.comm import job
+from kvstore_hvd.data_parallel import passes
+from kvstore_hvd.plans.epochs import Division, Order
 from kvstore_hvd.store import Horovod
+from kvstore_hvd.training import batches, positions
+from kvstore_hvd.training.batches import Move
+from kvstore_hvd.training.positions import Position
 
-
-class Position(NamedTuple):
-    """How far the ranks have come, in terms that hold for any number of them."""
-
-    epoch: int = 0
-    drawn: int = 0  # of this epoch's samples, by all ranks together
-    begun: bool = False  # whether the pass has been started in this process
-    carried: tuple[int, ...] = ()  # the last epoch's samples that have rolled over into this one
-
-
-class Move(NamedTuple):
-    """A sampler's new position, and a seed for the samples that have led there."""
-
-    position: Position
-    version: int
-    seed: tuple[int, ...]
-
-
-Moves = dict["DistributedSampler", Move]
-_thread = threading.local()
-
-
-@contextlib.contextmanager
-def drawing_ahead() -> Iterator[Moves]:
-    """For a loader that prefetches. Samplers stay where they are, until it calls `deliver`."""
-    outer, _thread.moves = getattr(_thread, "moves", None), {}
-    try:
-        yield _thread.moves
-    finally:
-        _thread.moves = outer
+Saved = dict[str, Any]  # one rank's sampler, as a checkpoint holds it
 
 
 class DistributedSampler(mx.gluon.data.Sampler):
@@ -68,20 +42,18 @@ class DistributedSampler(mx.gluon.data.Sampler):
         self._rank, self._ranks = store.rank, store.num_workers
         self._length = len(data) if isinstance(data, Sized) else operator.index(data)
         self._shuffle, self._seed = bool(shuffle), operator.index(seed)
-        self._drop_last, self._pad = drop_last, pad
+        self._division = Division(self._ranks, bool(drop_last), bool(pad))
         if self._length < (self._ranks if drop_last else 1):
             raise ValueError(f"{self._length} samples are too few for {self._ranks} ranks.")
         if self._seed < 0:
             raise ValueError(f"seed must not be negative, but is {seed}.")
         self._at = Position()
-        self._start = 0  # of the next pass; not zero only after a checkpoint has been loaded
         self._resumed = False
         self._worker_seeds: list[int] = []  # chosen at the first fetch
-        # The position, the start and the job's steps before the first pass; () once it is past.
+        # The position and the job's steps before the first pass; () once it is past.
         self._before_look: tuple[Any, ...] | None = None
         self._version = 0  # counts the times that the position has been set from outside
-        self._drawing_thread = threading.get_ident()
-        self._latest_pass = 0, np.zeros(0, int)  # its epoch, and all ranks' samples
+        self._receiving_thread = threading.get_ident()
 
     @property
     def epoch(self) -> int:
@@ -91,104 +63,133 @@ class DistributedSampler(mx.gluon.data.Sampler):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's order. Without this call the passes count up from 0."""
         if epoch != self._at.epoch or self._at.begun:
-            self._at, self._start = Position(epoch), 0
+            self._at = Position(operator.index(epoch))
             self._version += 1
 
     def __len__(self) -> int:
-        return len(range(self._start + self._rank, self._stop(), self._ranks))
+        """That of a whole epoch, also where a resumed pass has only the rest of one."""
+        return len(self._division.places(self._length, 0, self._rank))
 
     def __iter__(self) -> Iterator[int]:
-        if self._at.begun:  # the last pass was cut short
-            self._at, self._start = Position(self._at.epoch + 1), 0
-        epoch, start, stop = self._at.epoch, self._start, self._stop()
-        order = np.arange(self._length)
-        if self._shuffle:
-            np.random.default_rng([self._seed, epoch]).shuffle(order)
-        everyones = order[np.arange(start, stop) % self._length]
-        self._latest_pass, self._drawing_thread = (epoch, everyones), threading.get_ident()
-        own, drawn = everyones[self._rank :: self._ranks].tolist(), start
-        for index in own:
-            drawn += self._ranks
-            is_last = drawn + self._rank >= stop
-            self._move(Position(epoch + 1) if is_last else Position(epoch, drawn, True), drawn)
-            yield index
-        if not own:
-            self._move(Position(epoch + 1), drawn)
+        version, first_reader = self._version, batches.drawing()
+        at = self._begin(first_reader)
+        share = self._division.share(self._order(at), at.start, at.skipped, self._rank)
+        try:
+            for sample in itertools.chain(at.carried, itertools.islice(share, at.taken, None)):
+                before, is_carried = at, bool(at.carried)
+                at = at._replace(
+                    taken=at.taken + (not is_carried), carried=at.carried[1:], begun=True
+                )
+                if sample in at.omitted and not is_carried:
+                    continue
+                if reader := batches.drawing():
+                    reader.drew(self, before, Move(at, version), sample)
+                else:
+                    self._deliver(Move(at, version))
+                yield sample
+        finally:  # a batch sampler may also end its pass by dropping this iterator
+            if (reader := batches.drawing()) and reader is first_reader and self in reader.draws:
+                reader.draws[self].has_ended = True
+        if reader and self in reader.draws:
+            reader.draws[self].has_ended = True
+        elif version == self._version:
+            self._deliver(Move(Position(at.epoch + 1), version))
 
-    def _stop(self) -> int:
-        left = self._length - self._start
-        if self._drop_last:
-            return self._length - left % self._ranks
-        return self._length + (-left % self._ranks if self._pad else 0)
+    def _begin(self, reader: batches.Batches | None) -> Position:
+        if reader and self in reader.draws:
+            at = Position(reader.draws[self].latest.epoch + 1)
+        elif self._at.begun:  # the last pass was cut short
+            at = self._at = Position(self._at.epoch + 1)
+        elif self._resumed:
+            at = self._at
+        else:  # the batch sampler still has the samples that roll over
+            at = self._at._replace(carried=())
+        return reader.begin(self, at, self._version) if reader else at.settled()
 
-    def _move(self, position: Position, drawn: int) -> None:
-        seed = self._seed, self._latest_pass[0], drawn + self._rank
-        move = Move(position, self._version, seed)
-        if (held := getattr(_thread, "moves", None)) is None:
-            self._deliver(move)
-        else:
-            held[self] = move
+    def _order(self, at: Position) -> Order:
+        return Order(self._length, (self._seed, at.epoch) if self._shuffle else None, at.by_table)
 
     def _deliver(self, move: Move) -> None:
-        if self._is_current(move):
-            self._at, self._resumed = move.position, False
-            self._start *= move.position.begun
-        elif self._resumed:
-            messages.warn(
-                "These batches come from an iterator that was made before checkpoint.load, and not "
-                "from the checkpoint's position. Make the iterator after the load."
-            )
+        at = move.position
+        if not self._is_current(move):
+            if self._resumed and at.begun:
+                raise RuntimeError(
+                    "These batches come from an iterator that was made before checkpoint.load, and "
+                    "not from the checkpoint's position. Make the iterator after the load."
+                )
+            return
+        if at.begun and not (self._at.begun and self._at.epoch == at.epoch) and self._ranks > 1:
+            passes.unchecked[self] = self._rank, self._ranks, self._describe(at)
+        self._at, self._resumed, self._receiving_thread = at, False, threading.get_ident()
+
+    def _describe(self, at: Position) -> str:
+        """All that the ranks must agree on. With unequal shares, one may reach an epoch first."""
+        _, drop_last, pad = self._division
+        text = f"{self._length} samples, drop_last={drop_last}, pad={pad}, "
+        if not self._shuffle:
+            return f"{text}shuffle=False"
+        return f"{text}seed={self._seed}" + (f" in epoch {at.epoch}" if drop_last or pad else "")
 
     def _forget_first_look(self, batch_size: int) -> None:
         """Scripts often take one batch for its shapes, which must not count as an epoch."""
         before, self._before_look = self._before_look, ()
         if before is None:
-            self._before_look = self._at, self._start, self._resumed, _steps()
+            self._before_look = self._at, self._resumed, _steps()
         elif before and self._at.begun and self._at.epoch == before[0].epoch:
-            is_one_batch = self._at.drawn - before[1] <= batch_size * self._ranks
-            if is_one_batch and _steps() == before[3]:
-                self._at, self._start, self._resumed = before[:3]
+            is_one_batch = self._at.taken - before[0].taken <= batch_size
+            if is_one_batch and _steps() == before[2]:
+                self._at, self._resumed = before[:2]
 
     def _is_current(self, move: Move) -> bool:
         return move.version == self._version
 
-    def _roll_over(self, count: int) -> None:
-        """Each rank's last `count` samples of the pass are left for the next one's first batch."""
-        epoch, everyones = self._latest_pass
-        carried = everyones[max(0, len(everyones) - count * self._ranks) :]
-        self._move(Position(epoch + 1, carried=tuple(carried.tolist())), self._length)
+    def _place_of(self, at: Position) -> tuple[int, ...]:
+        """Tells a batch apart from all others of the run, on any rank."""
+        place = self._seed, at.epoch, at.start + at.taken * self._ranks + self._rank
+        return (*place, at.ahead.batches) if at.ahead else place
 
-    def _own_carried(self) -> list[int] | None:
-        """What a checkpoint has brought; None if the batch sampler has its own."""
-        if not self._resumed:
-            return None
-        carried = self._at.carried
-        stop = len(carried) + (-len(carried) % self._ranks if self._pad else 0)
-        return [carried[n % len(carried)] for n in range(self._rank, stop, self._ranks)]
+    def _resumed_carried(self) -> list[int] | None:
+        return list(self._at.carried) if self._resumed else None
 
-    def _position(self) -> dict[str, Any]:
-        return {
-            "length": self._length,
-            "seed": self._seed,
-            "shuffle": self._shuffle,
-            "epoch": self._at.epoch,
-            "drawn": self._at.drawn,
-            "carried": list(self._at.carried),
-        }
-
-    def _resume(self, saved: dict[str, Any], seeds: list[int]) -> None:
-        self._worker_seeds, self._before_look = list(seeds), None
-        self._seed, self._start = saved["seed"], saved["drawn"]
-        self._at = Position(saved["epoch"], saved["drawn"], False, tuple(saved.get("carried", ())))
-        self._resumed = True
-        self._version += 1
-
-    def _warn_if_drawn_ahead(self) -> None:
-        if self._at.begun and self._drawing_thread != threading.get_ident():
-            messages.warn(
-                "Another thread draws from this sampler, perhaps ahead of the training, so a "
-                "resumed run may skip samples. Let a DataLoader prefetch, or save between epochs."
+    def _saved(self) -> Saved:
+        if self._at.begun and self._receiving_thread != threading.get_ident():
+            raise RuntimeError(
+                "Another thread takes this sampler's batches, perhaps ahead of the training, so a "
+                "resumed run would skip samples. Let a DataLoader prefetch, by its num_workers and "
+                "thread_pool, or save between epochs."
             )
+        return {**self._settings(), "position": positions.to_plain(self._at)}
+
+    def _settings(self) -> Saved:
+        order = {"length": self._length, "seed": self._seed, "shuffle": self._shuffle}
+        return {**order, **self._division._asdict(), "rank": self._rank}
+
+    def _resumed_position(self, everyones: Sequence[Saved]) -> Position:
+        """From the saved samplers of one division of the data."""
+        first = everyones[0]
+        if "position" not in first:  # format versions 1 to 3
+            carried = tuple(first.get("carried", ()))
+            joined = Position(first["epoch"], first["drawn"], carried=carried)
+            joined = joined._replace(by_table=bool(first["drawn"]))
+            return positions.divide(joined, self._division, self._rank)
+        division = Division(first["ranks"], first["drop_last"], first["pad"])
+        found = {one["rank"]: positions.from_plain(one["position"]) for one in reversed(everyones)}
+        # A rank that has saved alone knows only how many turns all have had.
+        assumed = found[first["rank"]]._replace(omitted=frozenset(), carried=(), ahead=None)
+        saved = [found.get(rank, assumed) for rank in range(division.ranks)]
+        if division == self._division:
+            return saved[self._rank]
+        if len({position.epoch for position in saved}) > 1:
+            raise ValueError(f"its ranks were in different epochs. Load it on {division.ranks}")
+        key = (first["seed"], saved[0].epoch) if first["shuffle"] else None
+        joined = positions.join(saved, Order(self._length, key, saved[0].by_table), division)
+        return positions.divide(joined, self._division, self._rank)
+
+    def _resume(self, saved: Saved, position: Position, seeds: list[int]) -> None:
+        self._worker_seeds, self._before_look = list(seeds), None
+        self._seed, self._shuffle = saved["seed"], saved.get("shuffle", self._shuffle)
+        self._at, self._resumed = position, True
+        self._version += 1
 
 
 def _steps() -> int:
@@ -197,9 +198,9 @@ def _steps() -> int:
 
 # For checkpoints and loaders. As public methods, they would be a part of the sampler's interface.
 # ruff: noqa: SLF001
-position_of, resume = DistributedSampler._position, DistributedSampler._resume
-deliver, is_current = DistributedSampler._deliver, DistributedSampler._is_current
-roll_over, own_carried = DistributedSampler._roll_over, DistributedSampler._own_carried
+settings_of, saved_form = DistributedSampler._settings, DistributedSampler._saved
+resumed_position, resume = DistributedSampler._resumed_position, DistributedSampler._resume
+is_current, place_of = DistributedSampler._is_current, DistributedSampler._place_of
+resumed_carried = DistributedSampler._resumed_carried
 forget_first_look = DistributedSampler._forget_first_look
 worker_seeds = operator.attrgetter("_worker_seeds")
-warn_if_drawn_ahead = DistributedSampler._warn_if_drawn_ahead

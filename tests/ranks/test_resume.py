@@ -184,12 +184,12 @@ def test_the_scripts_seed_reaches_the_workers(kv):
     assert first_batch(1) == first_batch(1) != first_batch(2)
 
 
-def test_a_prefetcher_of_the_scripts_own_is_warned_of(kv, folder):
+def test_a_prefetcher_of_the_scripts_own_is_refused(kv, folder):
     sampler = DistributedSampler(42, kv)
     drawer = threading.Thread(target=lambda: next(iter(sampler)))
     drawer.start()
     drawer.join()
-    with pytest.warns(UserWarning, match="may skip samples"):
+    with pytest.raises(RuntimeError, match="would skip samples"):
         checkpoint.save(folder, Side(kv).start(mlp()), sampler=sampler, kvstore=kv)
 
 
