@@ -28,7 +28,7 @@ from kvstore_hvd.params.rows import from_rows
 from kvstore_hvd.plans.deals import Deal, Region
 
 Entry = dict[str, Any]  # what the manifest says of one device's gradient
-_FLAGS = "fresh", "keeps_sum", "pending", "later_passes"
+_FLAGS = "fresh", "keeps_sum", "pending", "is_applied", "later_passes"
 
 
 def capture(training: TrainingState, parts: Parts) -> dict[str, list[Entry]]:
@@ -99,8 +99,9 @@ def _refuse_unsaved(name: str, gradients: list[Gradient]) -> None:
 
 
 def _is_needed(gradient: Gradient) -> bool:
-    # Nothing says whether a Module has used a gradient that is no sum yet.
-    is_new = gradient.summed_over is None if gradient.marked is None else gradient.fresh
+    is_new = gradient.fresh
+    if gradient.marked is None:  # a Module's backward pass leaves no mark
+        is_new = not gradient.is_applied
     if is_new or not gradient.adds or not gradient.array.size:
         return is_new
     array = gradient.array
@@ -157,7 +158,8 @@ def _forget(gradient: Gradient, learner: Learner) -> None:
     if gradient.adds:
         zero([gradient.array])
     gradient.summed_over = gradient.lineage = gradient.set_aside = None
-    gradient.fresh = gradient.pending = False
+    gradient.fresh = gradient.pending = gradient.was_scattered = False
+    gradient.is_applied = gradient.marked is None
 
 
 def _set_flags(
@@ -187,7 +189,7 @@ def _restore_sum(
         # A Trainer on another store adds up its devices' gradients.
         given = list(terms.values()) if learner.replica or not device else []
         _fill(gradient.array, saved, placement.box, given)
-        gradient.fresh = is_fresh
+        gradient.fresh, gradient.is_applied = is_fresh, False
         if learner.replica and not placement.sharded_over:
             keeps = not device and (learner.divisor > 1 or learner.replica.group.rank == 0)
             history.note_scripts_sum(_ranks(learner), keeps, [gradient])

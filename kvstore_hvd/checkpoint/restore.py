@@ -225,6 +225,7 @@ class LoadPlan:
                     sync.edits.discard(place)
             if not any(place in sync.edits for sync, place in state.syncs.items()):
                 drift.forget_edit(state)
+                state.edited_after_pass, state.outdated = False, None
 
     def _set_attributes(self, learner: Learner, fills: bool) -> None:
         described, holders = self._saved_one(learner.prefix), learner.holders()

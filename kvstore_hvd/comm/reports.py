@@ -7,12 +7,11 @@ import operator
 import os
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from kvstore_hvd.comm import log
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.files import write_atomically
+from kvstore_hvd.files import local_path, write_atomically
 from kvstore_hvd.native import clock
 from kvstore_hvd.options import switch_variable
 
@@ -37,7 +36,7 @@ class Reports:
     def __init__(self, rank: int) -> None:
         self._table = bool(switch_variable(_TABLE))
         name = os.environ.get(_TRACE, "").strip()
-        self._file = Path(name).expanduser().absolute() if name else None
+        self._file = local_path(name).absolute() if name else None
         if self._file and rank == 0 and (self._file.is_dir() or not self._file.parent.is_dir()):
             raise ValueError(f"{_TRACE} must name a file in a folder that exists, not {name!r}.")
         if self._file:

@@ -17,6 +17,7 @@ from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import facts, states_file, weights
 from kvstore_hvd.data_parallel.drift import DriftCheck
 from kvstore_hvd.data_parallel.gradients import Gradients, Stock
+from kvstore_hvd.data_parallel.passes import PassCheck
 from kvstore_hvd.data_parallel.weights import CopySync, WeightSync
 from kvstore_hvd.native import clock
 from kvstore_hvd.native.packing import FreshFlags
@@ -89,6 +90,7 @@ class Replica:
         self._backward = [params[index] for index in backward_order]
         self._compression = setup.compression()
         self._drift = DriftCheck(setup.group, params)
+        self._passes = PassCheck(setup.group, setup.name)
         self._doubted = self._laid_out = self._connected = self._has_updated = False
         self._sources: list[Any] = []
         self._facts = facts.ParameterFacts(params)
@@ -284,6 +286,7 @@ class Replica:
             sync.before_step(
                 {**facts.of_optimizer(self.optimizer)[0], **multipliers} if updates else {}
             )
+        self._passes.before_step()
         self.weights.unchecked = False
         if self.weights.edits:
             self.weights.send_edits()

@@ -16,6 +16,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from kvstore_hvd.files import local_path
 from kvstore_hvd.mxcompat.arrays import in_gluon_class
 from kvstore_hvd.mxcompat.params_writer import ARRAY_MAGIC, LIST_MAGIC, NUMPY_SHAPE_MAGIC
 
@@ -36,6 +37,7 @@ class Stored(NamedTuple):
 
 def index(path: str) -> dict[str, Stored] | None:
     """None for a file that only MXNet can read or judge, such as one with a sparse array."""
+    path = str(local_path(path))
     try:
         if zipfile.is_zipfile(path):
             archive = np.load(path)

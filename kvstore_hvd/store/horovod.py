@@ -8,7 +8,6 @@ import os
 import uuid
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Callable, TypeVar, cast
 
 import mxnet as mx
@@ -21,7 +20,7 @@ from kvstore_hvd.comm import collectives, handshake, job
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import weights
 from kvstore_hvd.errors import ArgumentValueError, CallOrderError, MXNetTypeError, MXNetValueError
-from kvstore_hvd.files import StrPath, write_atomically
+from kvstore_hvd.files import StrPath, read_bytes, write_atomically
 from kvstore_hvd.mxcompat.stores import PythonKVStore
 from kvstore_hvd.native import clock
 from kvstore_hvd.optim import states
@@ -193,7 +192,7 @@ class Horovod(PythonKVStore):
             replica.load_states(os.fspath(fname))
             return
         updater = self._optimizer_updater()
-        states.load(updater, Path(fname).read_bytes(), os.fspath(fname), self._keys.device_id())
+        states.load(updater, read_bytes(fname), os.fspath(fname), self._keys.device_id())
 
     def set_gradient_compression(self, compression_params: Mapping[str, object]) -> None:
         self._keys.set_compression(Compression.read(compression_params))

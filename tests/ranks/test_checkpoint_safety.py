@@ -1,15 +1,19 @@
 """A save harms nothing, whoever calls it and however it ends."""
 
+import fcntl
 import json
 import os
 import shutil
 import sys
+import time
+from pathlib import Path
 
 import mxnet as mx
 import pytest
 from kit import Side, assert_close, mlp, weights
 
-from kvstore_hvd import checkpoint
+from kvstore_hvd import Pipeline, checkpoint, files
+from kvstore_hvd.checkpoint.export import export
 from kvstore_hvd.files import write_atomically
 
 FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "fcntl.flock")
@@ -125,6 +129,72 @@ def test_the_next_save_clears_up_after_a_killed_one(net, folder, tmp_path):
         shutil.rmtree(copy)
         point += 1
     assert point > 5
+
+
+@pytest.mark.ranks(1)
+def test_another_hosts_save_is_left_alone_until_it_has_long_been_idle(net, folder):
+    """Its lock would not show here."""
+    (data := folder / f"data-{'0' * 32}").mkdir()
+    theirs = [folder / f".{data.name}.lock", folder / f".{data.name}.part", data / "rank0.bin"]
+    for file in theirs:
+        file.touch()
+    for file in theirs:
+        checkpoint.save(folder, net)
+        assert all(map(Path.exists, theirs))
+        os.utime(file, (time.time() - 3600,) * 2)
+    checkpoint.save(folder, net)
+    assert_only_a_checkpoint(folder)
+
+
+@pytest.mark.ranks(1)
+def test_no_file_with_contents_is_ever_locked_against_others(net, folder):
+    """SMB would refuse to read or write it through another descriptor."""
+
+    def try_all():
+        for file in filter(Path.is_file, folder.rglob("*")):
+            with file.open("rb") as stream:
+                if file.suffix != ".lock":
+                    fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    planned[:] = [try_all] * 200
+    for _ in range(2):
+        checkpoint.save(folder, net, keep=2)
+    assert 0 < len(planned) < 180
+    planned.clear()
+
+
+@pytest.mark.ranks(1)
+def test_the_lock_of_a_killed_writer_is_taken_over(folder, monkeypatch):
+    monkeypatch.setattr(files, "_ABANDONED_SECONDS", 0.1)
+    (lock := folder / "lock").touch()
+    with files.locked_on_all_hosts(lock):
+        assert lock.exists()
+    assert not lock.exists()
+
+
+@pytest.mark.ranks(3)
+def test_a_tilde_is_expanded_and_a_url_is_refused(kv, net, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("HOME", str(folder))
+    trainer, store = Side(kv).trainer(net), mx.kv.create("horovod")
+    store.set_optimizer(mx.optimizer.SGD())
+    pipeline = Side(kv).start(Pipeline(mlp(), kvstore=kv))
+    calls = [
+        ("run", lambda path: checkpoint.save(path, net, trainer)),
+        ("run", lambda path: checkpoint.load(path, net, trainer)),
+        ("run", checkpoint.exists),
+        ("run", lambda path: export(path, "~/exported", None)),
+        *(("states", call) for call in (trainer.save_states, trainer.load_states)),
+        *(("store", call) for call in (store.save_optimizer_states, store.load_optimizer_states)),
+        *(("params", call) for call in (pipeline.save_parameters, pipeline.load_parameters)),
+    ]
+    for name, call in calls:
+        assert call(f"~/{name}") is not False
+        for url in (f"s3://localhost/{name}", Path(f"file://{folder}/{name}")):
+            with pytest.raises(ValueError, match="is a URL"):
+                call(url)
+        kv.barrier()
+    assert sorted(os.listdir(folder)) == ["exported", "params", "run", "states", "store"]
 
 
 @pytest.mark.ranks(1)

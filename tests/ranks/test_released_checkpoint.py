@@ -1,14 +1,19 @@
 """Checkpoints that releases wrote, which every later one must load. Never write them again."""
 
+import collections
+import itertools
+
 import mxnet as mx
 import numpy as np
 import pytest
-from kit import MXNET_2, Side, array, assert_close, sequence, weights
+from kit import MXNET_2, Side, array, assert_close, parameters, sequence, weights
 from launch import ROOT
 from mxnet.gluon import nn
 
 from kvstore_hvd import DistributedSampler, checkpoint
 from kvstore_hvd.nn import ShardedEmbedding
+from kvstore_hvd.plans import epochs
+from kvstore_hvd.training import sampler as samplers
 
 # Written by `first_half` on 3 ranks, at commit 4c1fe1a.
 VERSION_1 = ROOT / "tests" / "checkpoints" / f"version1-mxnet{2 if MXNET_2 else 1}"
@@ -16,6 +21,8 @@ VERSION_1 = ROOT / "tests" / "checkpoints" / f"version1-mxnet{2 if MXNET_2 else 
 VERSION_2 = ROOT / "tests" / "checkpoints" / f"version2-mxnet{2 if MXNET_2 else 1}"
 # Written by `train_pair(kv, 5, [0, 1])` on 3 ranks, in the background, with keep=2.
 VERSION_3 = ROOT / "tests" / "checkpoints" / f"version3-mxnet{2 if MXNET_2 else 1}"
+# Written by `train_in_pools(kv, 5, save_to=...)` on 3 ranks.
+VERSION_4 = ROOT / "tests" / "checkpoints" / f"version4-mxnet{2 if MXNET_2 else 1}"
 
 
 def start(kv, seed):
@@ -86,3 +93,57 @@ def train_pair(kv, seed, steps, resume_from=None):
 def test_version_3_resumes_with_its_random_numbers(kv):
     found, _ = train_pair(kv, 6, [2, 3], VERSION_3)
     assert_close(weights(sequence(*found)), weights(sequence(*train_pair(kv, 5, range(4))[0])))
+
+
+class Shrinking(mx.lr_scheduler.LRScheduler):
+    def __init__(self):
+        super().__init__()
+        self.seen = collections.deque(maxlen=9)
+
+    def __call__(self, updates):
+        if updates not in self.seen:
+            self.seen.append(updates)
+        return self.base_lr / len(self.seen)
+
+
+class SortedPools:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        samples = iter(self.sampler)
+        while pool := sorted(itertools.islice(samples, 8)):
+            yield from (pool[start : start + 2] for start in range(0, len(pool), 2))
+
+
+def train_in_pools(kv, seed, save_to=None, resume_from=None):
+    """The save comes in mid-accumulation, while the batch sampler holds samples back."""
+    side, sampler = Side(kv), DistributedSampler(48, kv, seed=3)
+    net = side.start(sequence(nn.BatchNorm(in_channels=5), nn.Dense(1, in_units=5)), seed)
+    for number, parameter in enumerate(parameters(net).values()):
+        parameter.set_data(array(np.full(parameter.shape, 0.1 * (seed + number))))
+        parameter.grad_req = parameter.grad_req.replace("write", "add")
+    trainer = side.trainer(net, "sgd", {"lr_scheduler": Shrinking(), "learning_rate": 0.002})
+    done = checkpoint.load(resume_from, net, trainer, sampler) if resume_from else 0
+    for batch in mx.gluon.data.DataLoader(np.arange(48), batch_sampler=SortedPools(sampler)):
+        side.backward(net, int(batch.asnumpy().sum()))
+        done += 1
+        if done % 2 == 0:
+            trainer.step(24)
+        if done == 5 and save_to:
+            checkpoint.save(save_to, net, trainer, sampler, extra=done)
+    return weights(net)
+
+
+@pytest.mark.ranks(3)
+def test_version_4_resumes_with_what_is_each_ranks_own(kv):
+    assert_close(train_in_pools(kv, 6, resume_from=VERSION_4), train_in_pools(kv, 5))
+
+
+@pytest.mark.ranks(3)
+def test_a_large_data_set_keeps_an_old_versions_order_until_its_epoch_ends(kv, monkeypatch):
+    sampler, expected = DistributedSampler(24, kv), list(DistributedSampler(24, kv))
+    monkeypatch.setattr(epochs, "LARGEST_TABLE", 0)
+    saved = {"length": 24, "seed": 0, "epoch": 0, "drawn": 6}
+    samplers.resume(sampler, saved, samplers.resumed_position(sampler, [saved]), [])
+    assert list(sampler) == expected[2:]

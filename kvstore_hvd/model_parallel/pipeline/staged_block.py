@@ -117,7 +117,7 @@ class StagedBlock(BlockLike):
         device: Contexts = None,
     ) -> None:
         """Reads a file that the same blocks saved as one Sequential."""
-        path = os.fspath(filename)
+        path = str(files.local_path(filename))
         how = {"contexts": ctx or device, "cast_dtype": cast_dtype, "dtype_source": dtype_source}
         saved = params_reader.index(path) or mxcompat.load_arrays(path)
         params_file.load(self._stages, saved, path, allow_missing, ignore_extra, **how)
