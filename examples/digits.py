@@ -106,6 +106,7 @@ def main():
             print(f"Resuming after epoch {sampler.epoch}")
 
     epochs = tqdm(range(sampler.epoch, args.epochs), unit="epoch", disable=kv.rank > 0)
+    loss = None
     for epoch in epochs:
         trainer.set_learning_rate(0.005 * 0.85**epoch)
         for images, labels in loader:
@@ -116,7 +117,8 @@ def main():
             if args.checkpoint and preempted(kv):
                 checkpoint.save(*state, keep=2)
                 return
-        epochs.set_postfix(loss=loss.asnumpy().mean())
+        if loss is not None:  # a run that was stopped at an epoch's last batch resumes here
+            epochs.set_postfix(loss=loss.asnumpy().mean())
         if args.checkpoint:
             checkpoint.save(*state, keep=2, background=True)
 

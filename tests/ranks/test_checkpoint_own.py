@@ -272,6 +272,7 @@ def test_a_module_between_its_backward_pass_and_its_update(kv, folder, request_)
                 module.update()
             module.forward_backward(mx.io.DataBatch(Side(kv).batch(step)[:1]))
         module.update()
+        mx.nd.waitall()  # get_params does not wait for the backward pass's write to the statistics
         return {k: v.asnumpy() for part in module.get_params() for k, v in part.items()}
 
     run(module := start(), [0])
