@@ -168,46 +168,73 @@ def test_gloo_under_mpirun_is_refused():
 
 
 DRAWS = """
-import mxnet as mx, pytest
+import mxnet as mx, numpy as np
+from kit import assert_close, assert_identical, weights
+from mxnet import autograd, gluon
 def draw():
     return tuple(mx.nd.random.uniform(shape=4).asnumpy())
-def alone(seed, count):
-    mx.random.seed(seed)
-    return [draw() for _ in range(count)]
+class FromNumPy(mx.init.Initializer):
+    def _init_weight(self, _, array):
+        array[:] = np.random.normal(size=array.shape)
+def model(init=None):
+    net = gluon.nn.Sequential()
+    net.add(gluon.nn.Dense(4, in_units=3, weight_initializer=init), gluon.nn.Dropout(0.5))
+    net.add(gluon.nn.Dense(4, weight_initializer=init), gluon.nn.Dense(1))
+    net.initialize()
+    return net
+def started(net, rows=1):
+    with autograd.record() if rows > 1 else autograd.pause():
+        net(mx.nd.ones((rows, 3)))
+    return weights(net)
 """
 SEEDING = {
     "never": """
 import kvstore_hvd
+early = gluon.nn.Dense(2, in_units=2, weight_initializer=FromNumPy())
+early.initialize()
 kv = kvstore_hvd.create()
 first = kv.allgather_object(draw())
 assert first[0] != first[1]
-if kv.rank:
-    with pytest.warns(UserWarning, match="drawn different random numbers"):
-        kvstore_hvd.nn.ColumnDense(4, kvstore=kv)
-else:
-    kvstore_hvd.nn.ColumnDense(4, kvstore=kv)
+plain, from_numpy = model(), model(FromNumPy())
+found = started(plain, 2 + kv.rank)
+assert_identical(kv, found)
+assert_identical(kv, started(from_numpy, 2 + kv.rank))
+assert len(set(kv.allgather_object(np.random.rand()))) == 2
+gluon.Trainer(plain[3].collect_params(), "sgd", kvstore=kv)
+assert_identical(kv, weights(early))
+
+kvstore_hvd.nn.ColumnDense(4, kvstore=kv)
 second = kv.allgather_object(draw())
 assert second[0] == second[1] not in first
-assert first[:1] == alone(0, 1)
-""",
-    "never, with a sliced layer": """
-import kvstore_hvd
-kv = kvstore_hvd.create()
-kvstore_hvd.nn.ColumnDense(4, kvstore=kv)
-assert kv.allgather_object(draw()) == alone(0, 1) * 2
+
+mx.random.seed(0)  # as every process starts
+assert_close(started(model()), found, 0)
+np.random.seed(kv.rank)
+seeded = weights(model(FromNumPy()))["0.weight"]
+assert np.allclose(seeded, np.random.RandomState(kv.rank).normal(size=(4, 3)))
 """,
     "never, with a mesh": """
 import kvstore_hvd
-early = draw()
 mesh = kvstore_hvd.Mesh(tensor=2)
 found = mesh.world.allgather_object(draw())
 assert found[0] == found[1] != found[2] == found[3]
-assert [early, found[0]] == alone(0, 2)
+assert_identical(mesh.world, started(model(), 2 + mesh.data.rank))
 """,
-    "before the import": """
-mx.random.seed(0)
+    "before the store": """
+from mxnet.random import seed
+seed(0)
+found = mx.kv.create("horovod").allgather_object(draw())
+seed(0)
+assert found == [draw()] * 2
+""",
+    "before the plugin, with the switch": """
+mx.random.seed(7)
 import kvstore_hvd
-assert kvstore_hvd.create().allgather_object(draw()) == alone(0, 1) * 2
+kv = kvstore_hvd.create()
+assert len(set(kv.allgather_object(draw()))) == 2
+found = started(model())
+mx.random.seed(7)
+assert_close(started(model()), found, 0)
 """,
 }
 
@@ -215,8 +242,9 @@ assert kvstore_hvd.create().allgather_object(draw()) == alone(0, 1) * 2
 @pytest.mark.parametrize(
     "seeding", [pytest.param(s, marks=[pytest.mark.once] * ("with" in s)) for s in SEEDING]
 )
-def test_ranks_draw_apart_unless_they_are_seeded_or_share_layers(seeding):
-    launch(4 if "mesh" in seeding else 2, "-c", DRAWS + SEEDING[seeding]).check()
+def test_ranks_draw_the_same_weights_and_their_own_noise(seeding):
+    env = {"KVSTORE_HVD_AUTOLOAD": "0"} if "switch" in seeding else {}
+    launch(4 if "mesh" in seeding else 2, "-c", DRAWS + SEEDING[seeding], env=env).check()
 
 
 def test_under_the_naive_engine_collectives_work_and_a_pipeline_is_refused():

@@ -20,7 +20,7 @@ from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer, Updater
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.comm import collective_log, job, launcher, orphans, seeds
+from kvstore_hvd.comm import collective_log, job, launcher, orphans
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import drift, weights
 from kvstore_hvd.files import StrPath
@@ -66,7 +66,6 @@ def install() -> None:
     adamw.register()
     hidden_states.install()
     _hook_backward()
-    _hook_seeds()
     graphs.install()
     loss_scaling.install()
     if mxcompat.Module:
@@ -248,20 +247,6 @@ def _hook_backward() -> None:
         return status
 
     LIB.MXAutogradBackwardEx = note_pass
-
-
-def _hook_seeds() -> None:
-    @wrap(mx.random, "seed")
-    def seed(original: Method, seed_state: int, *args: Any, **kwargs: Any) -> None:
-        original(seed_state, *args, **kwargs)
-        if [*args, *kwargs.values()] in ([], ["all"]):
-            seeds.default.seed_gpus(int(seed_state))
-
-    @wrap(Parameter, methods.MAKE_GRADS)
-    def note_contexts(original: Method, parameter: Parameter) -> None:
-        original(parameter)
-        for array in mxcompat.data_of(parameter):
-            seeds.default.note_context(array.context)
 
 
 def _hook_scripts_sums() -> None:

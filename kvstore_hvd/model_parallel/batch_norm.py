@@ -50,8 +50,14 @@ class SyncBatchNorm(CommunicatingBlock, mx.gluon.nn.BatchNorm):
         settings = mxcompat.operator_settings(self)
         own = self.gamma, self.beta, self.running_mean, self.running_var
         gamma, beta, running_mean, running_var = (value(parameter, x) for parameter in own)
-        alone = self._group.size == 1 and counted
-        if alone or settings["use_global_stats"] or not mx.autograd.is_training():
+        uses_batch = mx.autograd.is_training() and not settings["use_global_stats"]
+        if uses_batch and len(mxcompat.data_of(self.gamma)) > 1:
+            raise ValueError(
+                "SyncBatchNorm needs one device a rank: a script runs its devices one after "
+                "another, so the first cannot wait for the samples of the rest. Start a rank for "
+                "each device, and initialize the model on that device alone."
+            )
+        if not uses_batch or (self._group.size == 1 and counted):
             return mx.nd.BatchNorm(x, gamma, beta, running_mean, running_var, **settings)
 
         channels = x.astype(gamma.dtype, copy=False)
@@ -65,7 +71,7 @@ class SyncBatchNorm(CommunicatingBlock, mx.gluon.nn.BatchNorm):
         )
         with mxcompat.untracked():
             batch = BatchStatistics(self._group, channels, settings["axis"], settings["eps"])
-            mean, variance = batch.combine(count, len(mxcompat.data_of(self.gamma)))
+            mean, variance = batch.combine(count)
             if batch.count and not is_cut_off:
                 for running, found in ((running_mean, mean), (running_var, variance)):
                     # One operator for: running += (1 - momentum) * (found - running)

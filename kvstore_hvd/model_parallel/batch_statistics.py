@@ -43,27 +43,19 @@ class BatchStatistics:
             mx.autograd.set_training(was_training)
         self._own_mean, self._own_inverse_std = map(_on_host, moments)
 
-    def combine(self, count: int, own_devices: int) -> tuple[NDArray, NDArray]:
+    def combine(self, count: int) -> tuple[NDArray, NDArray]:
         """The mean and variance, by one sum. The squares were taken around this rank's own mean,
         and are combined in float64, so that a mean far from zero does not swamp the variance."""
         with np.errstate(all="ignore"):
             mean = self._own_mean
             squares = self._own_inverse_std**-2 - self._own_epsilon + mean**2
-            own = np.concatenate(
-                [count * mean, count * squares, [count, own_devices, own_devices**2]]
-            )
+            own = np.concatenate([count * mean, count * squares, [count]])
             sums = self._group.sum_numbers(own, FORWARD_NAME)
-            self.count, all_devices, squared_devices = map(int, sums[-3:])
-            self._mean, squares = sums[:-3].reshape(2, -1) / max(self.count, 1)
+            self.count = int(sums[-1])
+            self._mean, squares = sums[:-1].reshape(2, -1) / max(self.count, 1)
             variance = np.maximum(squares - self._mean**2, 0)
             self._inverse_std = (variance + self._epsilon) ** -0.5
-            moments = self._array(self._mean), self._array(variance)
-        if all_devices**2 != squared_devices * self._group.size:
-            raise ValueError(
-                "SyncBatchNorm pairs each device with one of every other rank, but the ranks have "
-                f"different numbers of devices ({own_devices} here). Give all the same number."
-            )
-        return moments
+            return self._array(self._mean), self._array(variance)
 
     def backward(self, name: str, scale: np.ndarray, *gradients: NDArray) -> list[NDArray]:
         """From the gradients of the scale and the shift: the rest of the input's, and those two."""

@@ -39,7 +39,7 @@ _pass = _Pass()
 def note_slice(group: Group, x: NDArray | None) -> None:
     """From here on each rank of `group` computes its own arrays. `x` is the first, if known."""
     if group.size > 1 and mx.autograd.is_training():
-        _install()
+        install()
         _pass.group, _pass.slice = group, x
         randomness.use_slice(group.rank)
 
@@ -75,7 +75,9 @@ def _is_slice(group: Group, x: NDArray) -> bool:
 
 
 @functools.cache
-def _install() -> None:
+def install() -> None:
+    """Best called before a pass, since `with` has by then looked up how to end its scope."""
+
     @wrap(mx.gluon.nn.Dropout, "__call__")
     def drop(original: Method, block: object, x: Any, *others: Any) -> Any:
         group = _pass.group

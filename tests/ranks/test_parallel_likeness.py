@@ -78,7 +78,7 @@ def test_sliced_dense(kv, use):
 
 
 @pytest.mark.parametrize("empty_rank", [None, 1])
-@pytest.mark.parametrize("use", [*USES, "no centre", "global statistics"])
+@pytest.mark.parametrize("use", [*list(USES)[1:], "no centre", "global statistics"])
 def test_sync_batch_norm(kv, numpy_mode, use, empty_rank):
     settings = {"center": use != "no centre", "use_global_stats": use == "global statistics"}
     settings.update(epsilon=0.01, gamma_initializer=mx.init.Constant(0.5), in_channels=3)
@@ -119,10 +119,10 @@ def test_sync_batch_norm_keeps_its_statistics_if_no_rank_has_samples(kv, numpy_m
     assert not norm.beta.grad().asnumpy().any()
 
 
-@pytest.mark.ranks(2, 3)
-def test_sync_batch_norm_refuses_different_numbers_of_devices(kv):
-    norm = started(nn.SyncBatchNorm(kvstore=kv), [mx.cpu(i) for i in range(1 + (kv.rank == 1))])
-    with pytest.raises(ValueError, match="different numbers of devices"):
+def test_sync_batch_norm_trains_on_one_device_only(kv):
+    norm = started(nn.SyncBatchNorm(kvstore=kv), [mx.cpu(0), mx.cpu(1)])
+    passes(norm, [normal(2, 3)] * 2, train_mode=False)
+    with pytest.raises(ValueError, match="one device a rank"):
         passes(norm, [normal(2, 3)])
 
 

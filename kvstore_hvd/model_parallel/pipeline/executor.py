@@ -65,7 +65,7 @@ class Executor:
                 self._send(action, self._run(action, inputs))
         self._flush()
 
-    def train(self, actions: Sequence[Action], recompute: bool, loss: object = None) -> None:
+    def train(self, actions: Sequence[Action], recompute: bool, loss: object) -> None:
         for action, following in zip(actions, [*actions[1:], None]):
             if action.kind == "forward":
                 due_next = following == action._replace(kind="backward")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any, Callable, Union
 
@@ -11,12 +12,13 @@ from mxnet.context import Context
 from mxnet.gluon import Block
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import mxcompat
-from kvstore_hvd.comm import handshake, seeds
+from kvstore_hvd import mxcompat, randomness
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.data_parallel import weights
 from kvstore_hvd.frontends import gluon_param
 from kvstore_hvd.frontends.loss_scaling import PipelineScale
 from kvstore_hvd.model_parallel.block import group_of
+from kvstore_hvd.model_parallel.pipeline import batches
 from kvstore_hvd.model_parallel.pipeline.executor import Arrays, Executor, Stage
 from kvstore_hvd.model_parallel.pipeline.staged_block import StagedBlock
 from kvstore_hvd.model_parallel.pipeline.stages import Stages
@@ -70,12 +72,15 @@ class Pipeline(StagedBlock):
                 "two stages that send to each other would both wait. Unset the variable, or debug "
                 "in one process with kvstore=None."
             )
-        seeds.default.draw_alike(group.ranks)
         self._loss, self._microbatches, self._recompute = loss, int(microbatches), recompute
         self._schedule = SCHEDULES[self._schedule_name](group.size, int(chunks))
         if group.size == 1 and balance is not None and len(balance) == chunks:
             balance = [sum(balance)]  # a lone rank's chunks are one stage
         self._stages = Stages(group, self._schedule, sequence, balance)
+        # Each stage may have partners of its own already, with which it shares sliced layers.
+        partners = group.gather_objects(randomness.alike_ranks())
+        if group.size > 1:
+            randomness.share_batches(set(group.ranks).union(*partners))
 
     @property
     def balance(self) -> list[int]:
@@ -99,6 +104,7 @@ class Pipeline(StagedBlock):
         scale = PipelineScale(self._stages.own)
         facts = {"accumulate": bool(accumulate), "Trainers with AMP": len(scale.trainers)}
         spans = self._cut("Pipeline.forward_backward()", sources, targets, **facts)
+        batches.check_training_batch(self._group, self._last_rank, inputs, labels)
 
         def compute(stage: Stage, microbatch: int, arrays: Arrays) -> Arrays:
             outputs = _run_blocks(stage, microbatch, arrays)
@@ -115,12 +121,13 @@ class Pipeline(StagedBlock):
 
         executor = self._executor(compute, sources, spans)
         accumulating = self._stages.accumulating(accumulate, steps_may_skip=bool(scale.trainers))
-        with scale.shared(self._group, self._last_rank), accumulating:
-            # With recomputation, the first pass over the weights is not a recorded one.
+        with scale.shared(self._group, self._last_rank), accumulating, self._own_noise():
+            # Weights that have been edited are sent before any stage waits for another.
             for parameter in self._stages.own:
                 if state := gluon_param.states.get(id(parameter)):
                     weights.before_forward(state)
-            executor.train(self._schedule.actions(self._group.rank, len(spans)), self._recompute)
+            actions = self._schedule.actions(self._group.rank, len(spans))
+            executor.train(actions, self._recompute, loss)
         (losses,) = self._results(executor)
         with mxcompat.untracked():
             return losses / scale.factor if scale.trainers else losses
@@ -129,8 +136,10 @@ class Pipeline(StagedBlock):
         """The last block's output in inference mode, on every rank."""
         sources, _ = self._own_part(inputs, ())
         spans = self._cut("Pipeline.predict()", sources, [])
+        batches.check_inputs(self._group, inputs)
         executor = self._executor(_run_blocks, sources, spans)
-        executor.predict(self._schedule.actions(self._group.rank, len(spans)))
+        with self._own_noise():
+            executor.predict(self._schedule.actions(self._group.rank, len(spans)))
         first, *others = self._results(executor)
         return (first, *others) if others else first
 
@@ -138,6 +147,11 @@ class Pipeline(StagedBlock):
         if mx.autograd.is_recording():
             raise RuntimeError("autograd cannot record a Pipeline. Train it by forward_backward().")
         return self.predict(inputs)
+
+    def _own_noise(self) -> contextlib.AbstractContextManager[None]:
+        if self._group.size == 1:
+            return contextlib.nullcontext()
+        return randomness.in_stage(self._group.rank)
 
     def _own_part(self, inputs: Batch, labels: Batch) -> tuple[Arrays, Arrays]:
         has_first, has_last = (s in self._stages.local for s in (0, self._schedule.stages - 1))

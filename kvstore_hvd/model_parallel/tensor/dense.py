@@ -97,6 +97,8 @@ class ColumnDense(_SlicedDense):
         super().__init__(*args, **kwargs)
         self._gather = gather
         self._shares_input = True
+        if self._group.size > 1:
+            slice_noise.install()
 
     def infer_shape(self, x: NDArray, *others: NDArray | None) -> None:
         set_whole_shape(self.weight, (placement_of(self.weight).whole_shape[0], self._width(x)))

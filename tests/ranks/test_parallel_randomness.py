@@ -1,0 +1,215 @@
+"""Which ranks draw the same noise, and passes that are repeated."""
+
+import random
+
+import mxnet as mx
+import numpy as np
+import pytest
+from kit import array, assert_array_equal, assert_close, assert_identical, parameters, weights
+from mxnet import autograd, gluon
+
+from kvstore_hvd import Mesh, Pipeline, checkpoint, nn
+from kvstore_hvd.model_parallel.recomputation import Recomputation
+
+
+def seed(number):
+    mx.random.seed(number)
+    np.random.seed(number)
+    random.seed(number)
+
+
+def chain(*blocks):
+    net = gluon.nn.Sequential()
+    net.add(*blocks)
+    return net
+
+
+def assert_independent(masks):
+    """Each keeps half of its many units."""
+    for index, one in enumerate(masks):
+        for other in masks[:index]:
+            assert abs(np.mean(one == other) - 0.5) < 0.06
+
+
+class Spy(gluon.Block):
+    """Keeps the masks of a Dropout."""
+
+    def __init__(self, masks):
+        super().__init__()
+        self.inner, self.keep = gluon.nn.Dropout(0.5), masks.append
+
+    def forward(self, x):
+        self.keep(self.inner(x * 0 + 1).asnumpy() > 0)
+        return x
+
+
+class Noisy(gluon.Block):
+    """Draws from every kind of generator, and counts its calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.own = 0, np.random.default_rng(0)
+
+    def forward(self, x):
+        self.calls += 1
+        shuffled = mx.nd.shuffle(mx.nd.arange(9))[0].asscalar()
+        draws = np.random.rand(), random.random(), self.own.random(), shuffled / 9, 1 / self.calls
+        return x * float(1 + sum(draws) / 10)
+
+
+@pytest.mark.ranks(2, 3)
+def test_stages_with_one_seed_draw_independent_masks(kv):
+    masks = []
+    model = Pipeline([Spy(masks) for _ in range(kv.num_workers)], lambda y: y.sum(1), kvstore=kv)
+    for _ in range(2):
+        seed(1)
+        model.forward_backward(array(np.ones((64, 128))))
+    assert_array_equal(masks[:4], masks[4:])
+    assert_independent([mask for own in kv.allgather_object(masks[:4]) for mask in own])
+    following = mx.nd.random.uniform(shape=3).asnumpy()
+    seed(1)
+    assert_array_equal(following, mx.nd.random.uniform(shape=3).asnumpy())
+
+
+@pytest.mark.ranks(2, 3)
+def test_stages_with_one_seed_draw_different_deferred_weights(kv):
+    blocks = [gluon.nn.Dense(4) for _ in range(kv.num_workers)]
+    model = Pipeline(blocks, kvstore=kv)
+    seed(1)
+    model.initialize()
+    model.predict(array(np.ones((4, 4))))
+    own = weights(blocks[kv.rank])["weight"].tobytes()
+    assert len(set(kv.allgather_object(own))) == len(blocks)
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("init", ["ones", "uniform"])
+def test_slices_draw_apart_and_whole_arrays_alike(kv, compiled, init):
+    column = nn.ColumnDense(64 * kv.num_workers + 1, weight_initializer=init, kvstore=kv)
+    row, drop = nn.RowDense(64, flatten=False, kvstore=kv), gluon.nn.Dropout(0.5)
+    inner = gluon.nn.HybridSequential()
+    inner.add(gluon.nn.Dropout(0.5))
+    inner.hybridize(compiled)
+    seed(1)
+    chain(column, row).initialize()
+    x = array(np.random.default_rng(0).normal(size=(64, 64)))
+    with autograd.record():
+        own = column(x)
+        slices = [inner(own), inner(own)]
+        wholes = [drop(x)] if init == "uniform" else []  # a branch beside the slices
+        wholes.append(drop(row(own)))
+        slices += [drop(own)] if init == "uniform" else []  # a slice that was set aside
+        column(x)  # the pass ends on a slice
+    wholes.append(mx.nd.random.uniform(shape=(64, 64)) > 0.5)
+    masks = [y.asnumpy()[:, :64] != 0 for y in slices]
+    whole_masks = [y.asnumpy() != 0 for y in wholes]
+    assert_identical(kv, dict(enumerate(whole_masks)))
+    assert_independent([*whole_masks, *(m for own in kv.allgather_object(masks) for m in own)])
+
+
+def noisy_model(mesh, deferred=False, **options):
+    width, blocks = 0 if deferred else 6, []
+    for _ in range(mesh.pipeline.num_workers * options.get("chunks", 1)):
+        sliced = {"in_units": width, "kvstore": mesh.tensor}
+        norm = gluon.nn.BatchNorm(in_channels=width)
+        norm.hybridize()
+        blocks.append(
+            chain(
+                nn.ColumnDense(6, "tanh", **sliced),
+                gluon.nn.Dropout(0.3),
+                nn.RowDense(6, **sliced),
+                norm,
+                Noisy(),
+                nn.SyncBatchNorm(in_channels=width, kvstore=mesh.data),
+                gluon.nn.Dropout(0.3),
+            )
+        )
+    seed(mesh.data.rank)
+    model = Pipeline(blocks, gluon.loss.L2Loss(), kvstore=mesh.pipeline, **options)
+    model.initialize(mx.init.Xavier())
+    return model, gluon.Trainer(model.collect_params(), "sgd", {"momentum": 0.9}, mesh.data)
+
+
+def train(model, trainer, steps):
+    x = array(np.random.default_rng(0).normal(size=(12, 6)))
+    for _ in range(steps):
+        losses = model.forward_backward(x, x)
+        trainer.step(12)
+    own = {name: p.list_data()[0].asnumpy() for name, p in model.collect_params().items()}
+    following = [np.random.rand(), random.random(), mx.nd.random.uniform().asscalar()]
+    return {**own, "losses": losses.asnumpy(), "following": np.array(following)}
+
+
+def mesh_of(kv):
+    tensor = 2 if kv.num_workers == 4 else 1
+    return Mesh(tensor=tensor, pipeline=kv.num_workers // tensor)
+
+
+@pytest.mark.ranks(1, 3, 4)
+@pytest.mark.parametrize(
+    "options",
+    [{"schedule": "gpipe", "deferred": True}, {}, {"schedule": "interleaved", "chunks": 2}],
+    ids=["gpipe", "1f1b", "interleaved"],
+)
+def test_recomputation_changes_no_bit(kv, options):
+    mesh = mesh_of(kv)
+    found = [train(*noisy_model(mesh, recompute=r, **options), 2) for r in (True, False)]
+    assert_close(*found, 0)
+
+
+@pytest.mark.ranks(4)
+def test_a_checkpoint_holds_the_streams_of_stages_and_slices(kv, folder):
+    mesh = mesh_of(kv)
+    model, trainer = noisy_model(mesh)
+    noisy = [block for block in model._stages.blocks for block in block if isinstance(block, Noisy)]
+    train(model, trainer, 1)
+    checkpoint.save(folder, model, trainer)
+    found = []
+    for _ in range(2):
+        for block in noisy:  # what a block keeps for itself is not in a checkpoint
+            block.calls, block.own = 0, np.random.default_rng(0)
+        found.append(train(model, trainer, 1))
+        seed(5)
+        checkpoint.load(folder, model, trainer)
+    assert_close(*found, 0)
+
+
+@pytest.mark.ranks(1)
+def test_a_repeated_pass_equals_the_first_and_leaves_no_trace():
+    lstm = gluon.rnn.LSTM(4, 2, dropout=0.5, input_size=4)
+    net = chain(gluon.nn.BatchNorm(in_channels=4), gluon.nn.Dropout(0.5), lstm, Noisy())
+    net.initialize()
+    x, found = array(np.random.default_rng(0).normal(size=(8, 4, 4))), []
+    for repeats in (True, False):
+        seed(1)
+        net[3].calls, net[3].own = 0, np.random.default_rng(0)
+        recomputation = Recomputation([net])
+        with autograd.record():
+            first, second = net(x), net(x)
+        before = {name: p.data().asnumpy() for name, p in parameters(net).items()}
+        if repeats:
+            with recomputation.again(), autograd.record():
+                assert_array_equal(net(x).asnumpy(), first.asnumpy())
+        assert_close(weights(net), before, 0)
+        with autograd.record():
+            found.append([second.asnumpy(), net(x).asnumpy()])
+    assert_array_equal(*found)
+
+
+@pytest.mark.ranks(2, 3)
+def test_stages_with_different_batches_are_refused(kv):
+    blocks = [gluon.nn.Dense(2, in_units=2) for _ in range(kv.num_workers)]
+    model = Pipeline(blocks, gluon.loss.L2Loss(), kvstore=kv)
+    model.initialize()
+    same, own = array(np.ones((4, 2))), array(np.full((4, 2), kv.rank))
+    is_first, is_last = kv.rank == 0, kv.rank == kv.num_workers - 1
+    inputs, labels = own if is_first else None, own if is_last else None
+    for batch in ((own, own), (own, labels), (inputs, own)):
+        with pytest.raises(ValueError, match="different batches"):
+            model.forward_backward(*batch)
+    with pytest.raises(ValueError, match="different batches"):
+        model.predict(own)
+    for batch in ((own, same), (same, own), (inputs, labels)):
+        model.forward_backward(*batch, accumulate=True)
+    model.predict(inputs)
