@@ -17,15 +17,40 @@ import stat
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, Union
+from typing import BinaryIO, Union, cast
 
 StrPath = Union[str, os.PathLike[str]]
 
 POLL_SECONDS = 0.02
 _URL = re.compile(r"\s*[a-zA-Z][a-zA-Z0-9+.-]+:/")  # a Path has only one of the two slashes left
 _ABANDONED_SECONDS = 15
+_private: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
+_opening = threading.RLock()  # a fork waits for it, so no file is open and yet unknown
+
+
+def open_private(path: Path, mode: str) -> BinaryIO:
+    """A binary file that no forked child keeps open. A worker that starts during a save would
+    otherwise hold its lock, and its room on the disk long after it has been deleted."""
+    with _opening:
+        _private.add(file := cast(BinaryIO, path.open(mode)))
+    return file
+
+
+def _let_go_in_child() -> None:
+    _opening.release()
+    for file in _private:
+        if not file.closed:
+            # Closing the file would write its buffer a second time.
+            with open(os.devnull, "r+b") as nothing:
+                os.dup2(nothing.fileno(), file.fileno(), inheritable=False)
+
+
+os.register_at_fork(
+    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_let_go_in_child
+)
 
 
 def local_path(path: StrPath) -> Path:
@@ -76,7 +101,7 @@ def open_atomically(path: StrPath) -> Iterator[BinaryIO]:
     try:
         if target.exists() and not os.access(target, os.W_OK):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-        with replacing(target, draft.open("wb")) as draft_file:
+        with replacing(target, open_private(draft, "wb")) as draft_file:
             yield draft_file
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
@@ -101,7 +126,7 @@ def replacing(target: Path, draft: BinaryIO) -> Iterator[BinaryIO]:
 def locked(path: Path, wait: bool = True) -> Iterator[None]:
     """Makes a lock file, and deletes it afterwards. Other hosts may not see that it is locked."""
     while True:
-        with path.open("ab") as file:
+        with open_private(path, "ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             if _is_at(file, path):
                 try:

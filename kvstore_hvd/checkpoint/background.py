@@ -127,7 +127,7 @@ def _copied(part: Part) -> Part:
 def _write(file: Path, parts: dict[str, Part]) -> None:
     unfinished = file.with_suffix(".part")
     try:
-        with unfinished.open("r+b") as stream:
+        with files.open_private(unfinished, "r+b") as stream:
             stream.write(folder.write_values(stream, parts).to_bytes(_TRAILER_BYTES, "little"))
             stream.flush()
             os.fsync(stream.fileno())

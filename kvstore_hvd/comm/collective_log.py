@@ -28,22 +28,26 @@ class CollectiveLog:
         self.rank = rank
         self.verbose = False
         self.steps = self.bytes_sent = 0  # of all the stores
-        self.latest_call: dict[Ranks, str] = {}  # what the newest handshake is for
+        self.latest_call: dict[tuple[Ranks, str], str] = {}  # what each newest header is for
         self.blocked: dict[object, str] = {}  # the name of each wait that is under way
         self._slots: dict[Ranks, dict[str, tuple[int, str]]] = defaultdict(dict)
         self._process = os.getpid()
         self._lock = threading.Lock()  # backward functions run on threads of their own
 
-    def record(self, ranks: Ranks, name: str, operation: str = "", sent: int = 0) -> None:
+    def check_process(self) -> None:
         if os.getpid() != self._process:
             raise RuntimeError(
                 f"A process forked from rank {self.rank} cannot take part in collectives. "
                 "Make this call in the rank itself."
             )
-        if name == HANDSHAKE:
-            slot, what = name, self.latest_call.get(ranks, name)
-        else:
-            slot, what = str(zlib.crc32(name.encode()) % _SLOTS), name
+
+    def record(
+        self, ranks: Ranks, name: str, operation: str = "", sent: int = 0, label: str = ""
+    ) -> None:
+        """`label` is the name together with its store's number."""
+        self.check_process()
+        what = self.latest_call.get((ranks, name), name)
+        slot = name if name == HANDSHAKE else str(zlib.crc32((label or name).encode()) % _SLOTS)
         with self._lock:
             self.bytes_sent += sent
             slots = self._slots[ranks]

@@ -13,7 +13,6 @@ import copy
 import pickle
 import time
 import weakref
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Callable, TypeVar
@@ -24,6 +23,7 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import devices
 from kvstore_hvd.comm.arrays import byte_size
+from kvstore_hvd.comm.channels import Channel, Channels
 from kvstore_hvd.comm.collective_log import CollectiveLog
 from kvstore_hvd.comm.messenger import Messenger
 from kvstore_hvd.comm.process_set import ProcessSet, check_whole_size
@@ -32,7 +32,7 @@ from kvstore_hvd.mxcompat import pickling
 from kvstore_hvd.mxcompat.arrays import view
 from kvstore_hvd.native import clock
 from kvstore_hvd.plans.layout import end_to_end, even_spans
-from kvstore_hvd.plans.stalls import Ranks
+from kvstore_hvd.plans.stalls import HANDSHAKE, Ranks
 
 Value = TypeVar("Value")
 # What a rank may get by the messenger in one exchange. Beyond this, Horovod's cycle is the smaller
@@ -77,10 +77,10 @@ class Group:
         self.one_host = len(set(hosts)) == 1
         self.collective_log = collective_log
         self.traffic = Traffic()
-        self.services: dict[str, Callable[[], Any]] = {}
+        self.channel = Channels().own
         self.scratch = Scratch()
         self._process_set, self._messenger = process_set, messenger
-        self._numbers: Counter[str] = Counter()
+        self.first_header: Callable[[Group], None] | None = None
 
     @classmethod
     def alone(cls) -> Group:
@@ -101,29 +101,44 @@ class Group:
         duplicate.traffic = traffic
         return duplicate
 
+    def with_channel(
+        self, channel: Channel, first_header: Callable[[Group], None] | None = None
+    ) -> Group:
+        """`first_header` numbers a new channel, if a message is to go before any header has."""
+        duplicate = copy.copy(self)
+        duplicate.channel = channel
+        duplicate.first_header = first_header
+        return duplicate
+
+    @property
+    def services(self) -> dict[str, Callable[[], Any]]:
+        return self.channel.services
+
     def next_number(self, kind: str) -> int:
-        """Numbers that agree across ranks, as long as all make their `kind`s in the same order."""
-        self._numbers[kind] += 1
-        return self._numbers[kind] - 1
+        """Numbers that agree across ranks, if all make this store's `kind`s in the same order."""
+        self.channel.counts[kind] += 1
+        return self.channel.counts[kind] - 1
 
     def allreduce(self, flat: NDArray, name: str, op: str = "Sum", priority: int = 0) -> None:
         """In place and asynchronous."""
         for piece, piece_name, size in self._pieces(flat, name):
-            carrier = self._start(piece_name, "allreduce", size)
-            carrier.allreduce(piece, piece, piece_name, op, priority)
+            carrier, label = self._start(piece_name, "allreduce", size)
+            carrier.allreduce(piece, piece, label, op, priority)
 
     def broadcast(self, flat: NDArray, root: int, name: str) -> None:
         """In place and asynchronous."""
         for piece, piece_name, size in self._pieces(flat, name):
             sent = size if root == self.rank else 0
-            self._start(piece_name, "broadcast", sent).broadcast(piece, root, piece_name)
+            carrier, label = self._start(piece_name, "broadcast", sent)
+            carrier.broadcast(piece, root, label)
 
     def allgather_into(self, flat: NDArray, output: OutputBuffer, name: str) -> None:
         """Asynchronous."""
         if self.size == 1:
             flat.copyto(output.array)
         else:
-            self._start(name, "allgather", byte_size(flat)).allgather_into(flat, output.array, name)
+            carrier, label = self._start(name, "allgather", byte_size(flat))
+            carrier.allgather_into(flat, output.array, label)
 
     def gathers_in_place(self, context: mx.Context) -> bool:
         """Whether `flat` may be this rank's own part of the output."""
@@ -139,14 +154,15 @@ class Group:
             self.allreduce(total.reshape(-1), name)
             total[slice(*even_spans(len(whole), self.size)[self.rank])].copyto(output.array)
         else:
-            carrier = self._start(name, "reducescatter", byte_size(whole))
-            carrier.reducescatter_into(whole, output.array, name)
+            carrier, label = self._start(name, "reducescatter", byte_size(whole))
+            carrier.reducescatter_into(whole, output.array, label)
 
     def alltoall_into(
         self, flat: NDArray, counts: NDArray, output: OutputBuffer, name: str, sent: int
     ) -> None:
         """Asynchronous, for two ranks or more. `counts` has the elements for each, as int32."""
-        self._start(name, "alltoall", sent).alltoall_into(flat, counts, output.array, name)
+        carrier, label = self._start(name, "alltoall", sent)
+        carrier.alltoall_into(flat, counts, output.array, label)
 
     def adds_slowly(self, flat: NDArray) -> bool:
         """Whether an allreduce of this array would spend most of its time on the additions."""
@@ -156,13 +172,15 @@ class Group:
         """Blocks. For lengths that the ranks do not know of each other; none may be zero."""
         if self.size == 1:
             return flat
-        return self._start(name, "allgather", byte_size(flat)).allgather(flat, name)
+        carrier, label = self._start(name, "allgather", byte_size(flat))
+        return carrier.allgather(flat, label)
 
     def alltoall(self, flat: NDArray, counts: list[int], name: str) -> NDArray:
         """Blocks."""
         if self.size == 1:
             return flat
-        return self._start(name, "alltoall", byte_size(flat)).alltoall(flat, counts, name)
+        carrier, label = self._start(name, "alltoall", byte_size(flat))
+        return carrier.alltoall(flat, counts, label)
 
     def wait(self, array: NDArray, name: str) -> None:
         with self.collective_log.waiting(name):
@@ -177,7 +195,7 @@ class Group:
         self, outgoing: Sequence[np.ndarray], incoming: Sequence[np.ndarray], name: str, sent: int
     ) -> None:
         """Blocks. Sends each other rank its one of `outgoing`, and fills its one of `incoming`."""
-        messenger = self._start_message(name, sent)
+        messenger, name = self._start_message(name, sent)
         peers = [rank for rank in range(self.size) if rank != self.rank]
         requests = [one for rank in peers for one in messenger.send(outgoing[rank], rank, name)]
         try:
@@ -187,10 +205,12 @@ class Group:
 
     def send(self, values: np.ndarray, rank: int, name: str) -> None:
         """Between the ranks of a pair. It does not wait, and `values` must not change any more."""
-        self._start_message(name, values.nbytes).post(values, rank, name)
+        messenger, label = self._start_message(name, values.nbytes)
+        messenger.post(values, rank, label)
 
     def receive(self, values: np.ndarray, rank: int, name: str) -> None:
-        self._start_message(name, 0).receive({rank: values}, name)
+        messenger, label = self._start_message(name, 0)
+        messenger.receive({rank: values}, label)
 
     def flush(self, name: str) -> None:
         """Waits until all that `send` was given has left."""
@@ -209,10 +229,10 @@ class Group:
         if self.size == 1:
             return own
         if messenger := self._messenger_for(own.nbytes):
-            self.record(name, "message", own.nbytes)
+            label = self.record(name, "message", own.nbytes)
             if meanwhile:
                 meanwhile()
-            table = np.frombuffer(messenger.gather(own.tobytes(), name)).reshape(self.size, -1)
+            table = np.frombuffer(messenger.gather(own.tobytes(), label)).reshape(self.size, -1)
             return (np.maximum if op == "Max" else np.add).reduce(table)
         with self.scratch.borrow("numbers", own.shape, own.dtype) as host:
             host.memory[:] = own
@@ -224,31 +244,31 @@ class Group:
             clock.note_wait(start)
             return host.memory.copy()
 
-    def gather_counts(self, count: int) -> list[int]:
+    def gather_counts(self, count: int, prefix: str = "") -> list[int]:
         one_hot = np.zeros(self.size)
         one_hot[self.rank] = count
-        return [int(count) for count in self.sum_numbers(one_hot, "lengths")]
+        return [int(count) for count in self.sum_numbers(one_hot, f"{prefix}lengths")]
 
-    def gather_objects(self, value: Value) -> list[Value]:
+    def gather_objects(self, value: Value, prefix: str = "") -> list[Value]:
         if self.size == 1:
             return [value]
         data = pickling.dumps(value)
-        lengths = self.gather_counts(len(data))
-        if parts := self._gather_small(data, max(lengths), "objects"):
+        lengths = self.gather_counts(len(data), prefix)
+        if parts := self._gather_small(data, max(lengths), f"{prefix}objects"):
             return [pickle.loads(part) for part in parts]
         check_whole_size("Gathering these objects", sum(lengths))
-        gathered = self.allgather(_from_bytes(data), "objects").asnumpy()
+        gathered = self.allgather(_from_bytes(data), f"{prefix}objects").asnumpy()
         return [pickle.loads(gathered[start:stop].data) for start, stop in end_to_end(lengths)]
 
-    def broadcast_object(self, value: object, root: int) -> Any:
+    def broadcast_object(self, value: object, root: int, prefix: str = "") -> Any:
         data = pickling.dumps(value) if root == self.rank else b""
-        length = self.gather_counts(len(data))[root]
-        if parts := self._gather_small(data, length, "object"):
+        length = self.gather_counts(len(data), prefix)[root]
+        if parts := self._gather_small(data, length, f"{prefix}object"):
             return pickle.loads(parts[root])
         check_whole_size("Broadcasting this object", length)
         flat = _from_bytes(data) if data else mx.nd.empty(length, mx.cpu(), "uint8")
-        self.broadcast(flat, root, "object")
-        self.wait(flat, "object")
+        self.broadcast(flat, root, f"{prefix}object")
+        self.wait(flat, f"{prefix}object")
         return pickle.loads(flat.asnumpy().data)
 
     def _gather_small(self, data: bytes, length: int, name: str) -> list[bytes] | None:
@@ -257,7 +277,8 @@ class Group:
             return [data]
         if not self._messenger_for(length):
             return None
-        parts = self._start_message(name, len(data)).gather(data.ljust(length), name)
+        messenger, label = self._start_message(name, len(data))
+        parts = messenger.gather(data.ljust(length), label)
         return [parts[start : start + length] for start in range(0, len(parts), length)]
 
     def _messenger_for(self, size: int) -> Messenger | None:
@@ -275,22 +296,27 @@ class Group:
         spans = [(start, min(start + most, length)) for start in range(0, length, most)]
         return [(view(flat, a, b), f"{name}[{a}:]", (b - a) * itemsize) for a, b in spans]
 
-    def _start(self, name: str, operation: str, sent: int) -> ProcessSet:
+    def _start(self, name: str, operation: str, sent: int) -> tuple[ProcessSet, str]:
         if not self._process_set:
             raise RuntimeError(f"Ranks {self.ranks} can exchange only numbers and objects.")
-        self.record(name, operation, sent)
-        return self._process_set
+        return self._process_set, self.record(name, operation, sent)
 
-    def _start_message(self, name: str, sent: int) -> Messenger:
+    def _start_message(self, name: str, sent: int) -> tuple[Messenger, str]:
         if not self._messenger:
             raise RuntimeError(f"Without MPI, {name} must go by a process set.")
-        self.record(name, "message", sent)
-        return self._messenger
+        return self._messenger, self.record(name, "message", sent)
 
-    def record(self, name: str, operation: str, sent: int) -> None:
+    def record(self, name: str, operation: str, sent: int) -> str:
+        """Counts a collective, and returns the name that it travels under."""
+        label = name
+        if not name.startswith(HANDSHAKE):
+            if self.channel.suffix is None and self.first_header:
+                self.first_header(self.with_traffic(Traffic()))
+            label += self.channel.suffix or ""
         self.traffic.collectives += 1
         self.traffic.bytes_sent += sent
-        self.collective_log.record(self.ranks, name, operation, sent)
+        self.collective_log.record(self.ranks, name, operation, sent, label)
+        return label
 
 
 def _from_bytes(data: bytes) -> NDArray:

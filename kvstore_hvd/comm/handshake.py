@@ -7,11 +7,14 @@ all. If not, they exchange notes, and there are three ways to go on:
 - a rank has a *request*, such as "I have loaded new weights": all serve it, then try again;
 - a rank has run out of data and *follows*: it is told what the others are doing;
 - the ranks disagree: all raise the same error.
+
+channels.py says how the headers of several threads find their partners.
 """
 
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
@@ -19,11 +22,14 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
+from kvstore_hvd.comm import threads
+from kvstore_hvd.comm.channels import Caller, Identity, are_one_store, have_one_thread
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.plans.stalls import HANDSHAKE, name_ranks, remedy
 
 Facts = dict[str, Any]
 Numbers = Sequence[float]
+_FOLLOWING = "the end of join()"
 _NUMBERS = 7
 
 
@@ -47,6 +53,7 @@ class Note(NamedTuple):
     hints: Facts | None = None  # like facts, but a script might mean them to differ
     order: Any = None  # what a follower needs to take part; None if it cannot
     waits: bool = False  # marks a request that is served only once no rank has one of another kind
+    store: Identity | None = None  # filled in on arrival, unless it is the reader's own
 
 
 class Outcome(NamedTuple):
@@ -102,8 +109,23 @@ def request(group: Group, what: str, service: str, content: Facts, waits: bool =
     note = Note(what, content, service, waits=waits)
     while True:
         notes = _exchange(group, note, ())[1] or dict.fromkeys(range(group.size), note)
-        if service in _serve(group, notes):
+        if (service, None) in _serve(group, notes):
             return
+
+
+def unique_number(group: Group, kind: str) -> int:
+    """The same on all ranks, and given once among all their stores. Threads may ask in any order,
+    so rank 0 counts."""
+    channels = group.channel.family
+    with channels.changed:
+        number = group.with_channel(channels.own).next_number(kind) if group.rank == 0 else 0
+    return int(attend(group, lambda: Note(f"the set-up of a {kind}", {}), [number]).sums[0])
+
+
+def one_thread_at_a_time(group: Group) -> contextlib.AbstractContextManager[object]:
+    """Held through a call on the store. A helper may be doing what its holder waits for."""
+    group.collective_log.check_process()
+    return contextlib.nullcontext() if threads.is_helper() else group.channel.lock
 
 
 @contextlib.contextmanager
@@ -126,26 +148,94 @@ def _exchange(
     meanwhile: Callable[[], None] | None = None,
 ) -> tuple[np.ndarray, dict[int, Note] | None]:
     """The sums, and the notes of the ranks that have one unless all have the same."""
-    group.collective_log.latest_call[group.ranks] = note.what if note else "the end of join()"
-    digest = zlib.crc32(repr(note[:4]).encode()) if note else 0
-    header = [digest, not note, *numbers, *(0,) * (_NUMBERS - len(numbers))]
-    totals = group.sum_numbers(header, HANDSHAKE, meanwhile)
-    digests, followers, sums = totals.item(0), totals.item(1), totals[2:][: len(numbers) or None]
-    if followers == group.size or (not followers and digests == digest * group.size):
+    own = [not note, *numbers, *(0,) * (_NUMBERS - len(numbers))]
+    length, channel = len(numbers) or None, group.channel
+    if group.size == 1:
+        return np.array(own[1:][:length], "float64"), None
+    with one_thread_at_a_time(group):
+        found = None
+        while found is None:
+            if not channel.family.take_turn(channel):
+                found = _send(group, f"{HANDSHAKE}{channel.suffix or '@0'}", note, own, meanwhile)
+                continue
+            try:
+                found = _send(group, HANDSHAKE, note, own, meanwhile)
+            finally:
+                channel.family.end_turn()
+    return found[0][:length], found[1]
+
+
+def _send(
+    group: Group,
+    name: str,
+    note: Note | None,
+    own: Sequence[float],
+    meanwhile: Callable[[], None] | None,
+) -> tuple[np.ndarray, dict[int, Note] | None] | None:
+    """One header. None if it has met another thread's, and the store has been diverted."""
+    channel, thread = group.channel, group.channel.calling_thread()
+    handover = channel.handover(thread)
+    group.collective_log.latest_call[group.ranks, name] = note.what if note else _FOLLOWING
+    digest = zlib.crc32(repr((channel.identity, handover, note and note[:4])).encode())
+    header = [digest, thread is not threading.main_thread(), *own]
+    totals = group.sum_numbers(header, name, meanwhile)
+    is_threaded, sums = bool(totals.item(1)), totals[3:]
+    if totals.item(0) == digest * group.size:
+        if channel.suffix is None:
+            channel.family.number(channel)
+        channel.note_call(thread, is_threaded)
         return sums, None
-    return sums, {r: n for r, n in enumerate(group.gather_objects(note)) if n}
+
+    everyones = group.gather_objects((channel.caller(thread, handover), note), f"{name}: ")
+    callers = [caller for caller, _ in everyones]
+    notes = {rank: found for rank, (_, found) in enumerate(everyones) if found}
+    is_one_store = len({caller.store for caller in callers}) == 1
+    if not is_one_store and not have_one_thread(callers):
+        channel.family.divert(callers)
+        return None
+    is_one_call = len({found.what for found in notes.values()}) <= 1
+    if is_one_store or (is_one_call and are_one_store(callers)):
+        channel.family.number(channel)
+        channel.note_call(thread, is_threaded)
+        _check_handovers(group, callers)
+        return sums, notes
+    for rank, found in notes.items():
+        if callers[rank].store != channel.identity:
+            notes[rank] = found._replace(store=callers[rank].store)
+        # A rank that follows may be about to take part in a step of that store.
+        if other := channel.family.members.get(callers[rank].store):
+            other.is_threaded |= is_threaded
+    has_request = any(found.service for found in notes.values())
+    if is_one_call and not has_request and len({callers[rank].store for rank in notes}) > 1:
+        raise RuntimeError(
+            f"The ranks are in {notes[min(notes)].what} on different stores. All must make their "
+            "collective calls on the same stores, in the same order."
+        )
+    return sums, notes
 
 
-def _serve(group: Group, notes: dict[int, Note]) -> list[str]:
-    """Returns the services that have run."""
-    urgent = [note for note in notes.values() if note.service and not note.waits]
-    services = sorted({note.service for note in urgent or notes.values() if note.service})
-    for service in services:
-        requests = {rank: note for rank, note in notes.items() if note.service == service}
-        method = group.services.get(service, lambda: None)()
+def _check_handovers(group: Group, callers: Sequence[Caller]) -> None:
+    for rank, caller in zip(group.ranks, callers):
+        if caller.handover != callers[0].handover:
+            one, other = (c.handover or "its last thread" for c in (callers[0], caller))
+            raise RuntimeError(
+                f"Two threads use one store, and their calls have met: rank {group.ranks[0]} calls "
+                f"from {one}, and rank {rank} from {other}. Give each thread a store of its own."
+            )
+
+
+def _serve(group: Group, notes: dict[int, Note]) -> list[tuple[str, Identity | None]]:
+    """Returns the services that have run, each with its store."""
+    asking = [note for note in notes.values() if note.service]
+    urgent = [note for note in asking if not note.waits]
+    wanted = dict.fromkeys((note.service or "", note.store) for note in urgent or asking)
+    services = sorted(wanted, key=lambda pair: pair[0])
+    for service, store in services:
+        channel = group.channel if store is None else group.channel.family.members.get(store)
+        method = channel.services.get(service, lambda: None)() if channel else None
         if method is None:
             raise RuntimeError(_different_calls(group, notes))
-        method({rank: note.facts for rank, note in requests.items()})
+        method({r: n.facts for r, n in notes.items() if (n.service, n.store) == (service, store)})
     return services
 
 

@@ -35,25 +35,34 @@ def connect(group: Group) -> Host | str:
     """A collective call. Gives a host on all ranks, or on all the reason why they have none."""
     if len(set(group.hosts)) == group.size:
         return "no two ranks are on one host"
+    if group.channel.is_threaded:
+        return _new_host(group)
     known = _known.setdefault(job.current(), {})
     if group.ranks not in known:
-        try:
-            known[group.ranks] = Host(group)
-        except (OSError, job.NoProcessSetError) as error:
-            known[group.ranks] = reason = f"the ranks cannot share memory ({error})"
-            if group.rank == 0:
-                log.warning(
-                    f"Gradients go by Horovod's allreduce, which is slower: {reason}. "
-                    "shared_memory=False accepts that without this message."
-                )
+        known[group.ranks] = _new_host(group.with_channel(group.channel.family.own))
     return known[group.ranks]
 
 
+def _new_host(group: Group) -> Host | str:
+    try:
+        return Host(group)
+    except (OSError, job.NoProcessSetError) as error:
+        reason = f"the ranks cannot share memory ({error})"
+        if group.rank == 0:
+            log.warning(
+                f"Gradients go by Horovod's allreduce, which is slower: {reason}. "
+                "shared_memory=False accepts that without this message."
+            )
+        return reason
+
+
 class Host:
-    """One host's part of a group. All of a process's Trainers on that group use the same one."""
+    """One host's part of a group. Its ranks must queue their passes in one order, so only the
+    Trainers of the main thread share one. Any other Trainer has its own."""
 
     def __init__(self, group: Group) -> None:
         self._group, own = group, group.hosts[group.rank]
+        self.is_common = group.channel is group.channel.family.own
         self.members = [rank for rank, host in enumerate(group.hosts) if host == own]
         # The first rank of each host, who sum with each other. None on the other ranks.
         self.leaders = None if group.one_host else job.current().leaders(group)

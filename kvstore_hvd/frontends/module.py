@@ -99,7 +99,7 @@ class ModuleReplica(Replica):
         own = Compression.read(asked) if (asked := modules.compression(module)) else None
         setup = Setup(
             group,
-            f"module {group.next_number('module')}",
+            f"module {handshake.unique_number(group, 'module')}",
             internals(store).options,
             registry.wants_sharding(store, None),
             lambda: own or internals(store).keys.compression,

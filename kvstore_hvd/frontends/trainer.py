@@ -12,6 +12,7 @@ from mxnet.gluon import Parameter, Trainer
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import messages, mxcompat
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel.replica import Replica, Setup
 from kvstore_hvd.errors import MXNetTypeError
@@ -57,7 +58,7 @@ class TrainerReplica(Replica):
         group = internals(store).group
         setup = Setup(
             group,
-            f"trainer {group.next_number('trainer')}",
+            f"trainer {handshake.unique_number(group, 'trainer')}",
             internals(store).options,
             registry.wants_sharding(store, update_on_kvstore) and _can_shard(trainer),
             lambda: own or internals(store).keys.compression,

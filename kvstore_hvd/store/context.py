@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Callable
 
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group, Traffic
 from kvstore_hvd.comm.scratch import Scratch
 from kvstore_hvd.data_parallel.replica import Replica
@@ -16,10 +17,12 @@ class Internals:
     """The parts of a store that the rest of the plugin uses, and that users do not see."""
 
     def __init__(self, group: Group, options: Options) -> None:
-        self.group = group.with_traffic(Traffic())
+        channels = group.channel.family
+        self.group = group.with_traffic(Traffic()).with_channel(channels.new(), _first_header)
         self.group.scratch = Scratch()  # another store may be in use on another thread
         self.options = options
-        self.keys = Keys(self.group, options.average)
+        # A push waits for no header, so the keys number their store by themselves.
+        self.keys = Keys(self.group.with_channel(channels.own), options.average)
         # Set by Mesh: all the ranks that hold the model, and those that hold its other slices.
         self.model_group = self.group
         self.tensor_group: Group | None = None
@@ -28,3 +31,7 @@ class Internals:
     def trained_by(self, replica: Replica) -> None:
         """The newest Trainer or Module answers for a store that has no optimizer of its own."""
         self.replica = weakref.ref(replica)
+
+
+def _first_header(group: Group) -> None:
+    handshake.meet(group, "the first use of a store")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import numbers
 import os
 import uuid
@@ -33,6 +34,7 @@ from kvstore_hvd.store.context import Internals
 from kvstore_hvd.store.keys import Key
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _stores: weakref.WeakValueDictionary[str, Horovod] = weakref.WeakValueDictionary()
 
@@ -40,6 +42,17 @@ _stores: weakref.WeakValueDictionary[str, Horovod] = weakref.WeakValueDictionary
 def create(*, comm: object = None, **options: Any) -> Horovod:
     """The Horovod store, with options. docs/reference.md lists them."""
     return Horovod(comm=comm, **options)
+
+
+def _in_turn(method: Method) -> Method:
+    """A call's messages must not pass those of another thread's call on the same store."""
+
+    @functools.wraps(method)
+    def call(store: Horovod, *args: Any, **kwargs: Any) -> Any:
+        with handshake.one_thread_at_a_time(internals(store).group):
+            return method(store, *args, **kwargs)
+
+    return cast(Method, call)
 
 
 class Horovod(PythonKVStore):
@@ -197,6 +210,7 @@ class Horovod(PythonKVStore):
     def set_gradient_compression(self, compression_params: Mapping[str, object]) -> None:
         self._keys.set_compression(Compression.read(compression_params))
 
+    @_in_turn
     def allreduce(self, x: T, op: str = "sum") -> T:
         """The element-wise sum, mean, min, max or prod over all ranks, of an MXNet array, a NumPy
         array or a number."""
@@ -204,14 +218,17 @@ class Horovod(PythonKVStore):
             return collectives.allreduce_on_host(self._group, x, op)
         return cast(T, collectives.allreduce(self._group, x, op))
 
+    @_in_turn
     def allgather(self, x: NDArray) -> NDArray:
         """Every rank's rows, in rank order. Ranks may have different numbers of rows, or none."""
         return collectives.allgather(self._group, x)
 
+    @_in_turn
     def reducescatter(self, x: NDArray, op: str = "sum") -> NDArray:
         """This rank's rows of the sum or mean. The first `rows % ranks` ranks get one more."""
         return collectives.reducescatter(self._group, x, op)
 
+    @_in_turn
     def alltoall(self, x: NDArray, splits: Sequence[int] | NDArray | None = None) -> NDArray:
         """Sends `splits[r]` rows to rank r, and returns those received, in rank order."""
         return collectives.alltoall(self._group, x, splits)
@@ -221,6 +238,7 @@ class Horovod(PythonKVStore):
         handshake.meet(self._group, "kv.barrier()")
         weights.expect_edits(self._group)
 
+    @_in_turn
     def broadcast_object(self, obj: T, root: int = 0) -> T:
         if root not in range(self.num_workers):
             raise ValueError(f"root must be a rank from 0 to {self.num_workers - 1}, not {root!r}.")
@@ -228,6 +246,7 @@ class Horovod(PythonKVStore):
         weights.expect_edits(self._group)
         return self._group.broadcast_object(obj, int(root))
 
+    @_in_turn
     def allgather_object(self, obj: T) -> list[T]:
         handshake.meet(self._group, "kv.allgather_object()")
         return self._group.gather_objects(obj)

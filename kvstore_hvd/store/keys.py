@@ -165,7 +165,9 @@ class Keys:
         if not all(value.shape):
             return value
         if value.stype == "csr" or dtype_name(value) not in DTYPES:
-            shared = group.broadcast_object(value if group.rank == 0 else None, 0)
+            shared = group.broadcast_object(
+                value if group.rank == 0 else None, 0, f"{self._name(key)}."
+            )
             return shared.as_in_context(value.context)
         if value.stype == "row_sparse":
             return sparse_rows.from_first_rank(group, f"{self._name(key)}.init", value)

@@ -144,7 +144,6 @@ def test_sliced_layers_load_and_save_the_unsliced_file(kv, folder):
 def test_misuse_of_sliced_layers_is_refused(kv):
     with pytest.raises(ValueError, match=f"1 parts to slice, too few for {kv.num_workers} ranks"):
         nn.ColumnDense(1, kvstore=kv)
-    kv._group._numbers.pop("shared input", None)  # as in a new job
     layer = Side(kv).start(nn.ColumnDense(4, in_units=2, kvstore=kv))
     with pytest.raises(ValueError, match="gave a sliced layer different inputs"):
         layer(normal(3, 2, seed=kv.rank))

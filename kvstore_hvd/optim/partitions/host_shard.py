@@ -39,6 +39,7 @@ class HostShard(Replicated):
         super().by_optimizer(params, stand_ins)
 
     def _situation(self, rule: FusedRule, params: object, keys: Sequence[int]) -> list[State]:
+        self._reducer.follow_thread()
         return [self._reducer.terms, *super()._situation(rule, params, keys)]
 
     def _sums_before(self, tasks: Sequence[Task]) -> list[Sum | None]:

@@ -38,17 +38,27 @@ class SharedMemory(Reducer):
 
     def __init__(self, group: Group, average: bool, host: Host, name: str) -> None:
         super().__init__(group, average)
-        self.host = host
+        self._use(host)
         # By key, the gradient of each of the host's ranks. It is replaced whenever one has moved.
         self.terms: dict[int, list[NDArray]] = {}
         self.refused: dict[Bucket, str] = {}  # with the reason
-        self._name, self._leaders = name, host.leaders and host.leaders.with_traffic(group.traffic)
+        self._name = name
         self._taken: set[Bucket] = set()
         self._unfinished: list[Bucket] = []
         self._passes: dict[Bucket, tuple[list[object], Pass]] = {}
         size, scale = host.team.size, 1 / group.size if average else 1
         self._inward = Sum(size, 1, scale)
         self._last = Sum(size, size, scale) if group.one_host else Sum(1, size, 1)
+
+    def follow_thread(self) -> None:
+        """A collective call once a Trainer that the main thread has made is stepped by another."""
+        if self.host.is_common and self._group.channel.is_threaded:
+            self._use(Host(self._group))
+            self.terms, self._passes = dict(self.terms), {}  # so that every pass is planned anew
+
+    def _use(self, host: Host) -> None:
+        self.host = host
+        self._leaders = host.leaders and host.leaders.with_traffic(self._group.traffic)
 
     def takes(self, bucket: Bucket) -> bool:
         return bucket in self._taken
@@ -73,6 +83,7 @@ class SharedMemory(Reducer):
         self._taken, self._passes = set(buckets) - set(self.refused), {}
 
     def start(self, buckets: Sequence[Bucket]) -> None:
+        self.follow_thread()
         self._group.record(self._name, "shared memory", sum(bucket.bytes for bucket in buckets))
         self._unfinished += buckets
         for index, bucket in enumerate(() if self._group.one_host else buckets):
