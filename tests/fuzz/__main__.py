@@ -24,6 +24,9 @@ def parse():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--shown", type=int, default=3, help="how many failures to shorten")
+    parser.add_argument(
+        "--sharded-weights", choices=["only", "none"], help="by default, a tenth of the programs"
+    )
     parser.add_argument("--in-job", action="store_true", help=argparse.SUPPRESS)
     return parser.parse_args()
 
@@ -48,9 +51,10 @@ def main():
             print(text, flush=True)
 
     seeds = range(arguments.first, arguments.first + arguments.seeds)
+    sharded_weights = {"only": True, "none": False}.get(arguments.sharded_weights)
     contexts.install()
     with contexts.own_context(world):
-        outcomes = campaign.run(world, seeds, arguments.shown, say)
+        outcomes = campaign.run(world, seeds, arguments.shown, say, sharded_weights)
     say(f"{len(seeds)} programs on {world.num_workers} ranks in {time.monotonic() - start:.0f} s")
     say(campaign.summary(outcomes))
     world.barrier()

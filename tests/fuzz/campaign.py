@@ -11,11 +11,13 @@ BATCH = 48
 KINDS = trials.SAME, trials.ILL_CONDITIONED, trials.MXNET_REFUSED, trials.WE_REFUSED, trials.DIFFERS
 
 
-def run(world, seeds, shown=3, say=print):
+def run(world, seeds, shown=3, say=print, sharded_weights=False):
     """Returns each seed's outcome, and says the first `shown` failures with short programs."""
     runner, outcomes = trials.Trials(world), {}
     for start in range(0, len(seeds), BATCH):
-        programs = [draw(seed, world.num_workers) for seed in seeds[start : start + BATCH]]
+        programs = [
+            draw(seed, world.num_workers, sharded_weights) for seed in seeds[start:][:BATCH]
+        ]
         for program, outcome in zip(programs, runner.outcomes(programs)):
             outcomes[program.seed] = outcome
             if outcome.failed and shown:

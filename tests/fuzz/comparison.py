@@ -35,6 +35,15 @@ def replica_fault(seen_by_rank, expected, staged):
     return None
 
 
+def first_difference(found, expected):
+    """Between two runs of one rank that must have the same bits."""
+    for name in expected:
+        pairs = zip(copies(found[name]), copies(expected[name]))
+        if not all(np.array_equal(*pair) for pair in pairs):
+            return f"{name} is off by {distance(found[name], expected[name]):.1e}"
+    return None
+
+
 def gaps(found, expected):
     distances = {name: distance(found[name], expected[name]) for name in expected}
     return {name: gap for name, gap in distances.items() if gap > TOLERANCE}

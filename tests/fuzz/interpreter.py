@@ -6,6 +6,7 @@ defined, and steers round the few things that have no one-process meaning.
 
 import contextlib
 import functools
+import itertools
 from dataclasses import dataclass
 
 import mxnet as mx
@@ -39,6 +40,15 @@ def mesh_of(**sizes):
     return kvstore_hvd.Mesh(**sizes, kvstore=kvstore_hvd.create(bucket_bytes=512))
 
 
+def clip_by_hand(gradients):
+    """Each gradient is a list, with a copy for each device. Returns their norm."""
+    norm = float(np.sqrt(sum(np.square(copies[0].asnumpy()).sum() for copies in gradients)))
+    if norm > MAX_NORM:
+        for copy in itertools.chain(*gradients):
+            copy *= MAX_NORM / norm
+    return norm
+
+
 @dataclass
 class Training:
     """A Trainer, what it was made from, and the names of its parameters."""
@@ -53,17 +63,22 @@ class Interpreter:
     """Each action is a method. `run` returns the arrays seen on the way, by name.
 
     With `alone` it uses nothing of the plugin. `shuffle` then seeds another order of the samples,
-    and a change in their last bit.
+    and a change in their last bit. With `as_twin` it makes the program's second run on the ranks.
     """
 
-    def __init__(self, program, ranks, folder, alone=False, shuffle=None):
+    def __init__(self, program, ranks, folder, alone=False, shuffle=None, as_twin=False):
         self.program, self.model, self.folder = program, program.model, folder
+        self.twin = program.twin if as_twin else ""
+        store = program.store
+        if self.twin == "plain":
+            other_way = store.get("shared_memory") is False
+            store = {**store, "shared_memory": other_way, "reduce_scatter": False}
         self.shuffle = shuffle and np.random.default_rng(shuffle)
         self.replicas = program.mesh.get("data", ranks)
         self.mesh = mesh_of(**program.mesh) if program.mesh and not alone else None
         self.kv = None
         if not alone:
-            self.kv = self.mesh.data if self.mesh else kvstore_hvd.create(**program.store)
+            self.kv = self.mesh.data if self.mesh else kvstore_hvd.create(**store)
         self.ranks = list(range(self.replicas)) if alone else [self.kv.rank]
         self.own_name = "alone" if alone else str((self.mesh.world if self.mesh else self.kv).rank)
         self.dtype, self.request = self.model["dtype"], "write"
@@ -75,26 +90,31 @@ class Interpreter:
         self.replicas_agree = False
         self.sizes = [1] * self.replicas
         self.views, self.saved, self.seen, self.trainings = {}, None, {}, []
-        self.graph_options = {}
+        self.graph_options = {"active": False}
         self.has_shards = bool(self.kv and self.model.get("sharded_weights"))
+        self.has_shards &= self.twin != "plain"
         self.has_sharded_table = self.model["stem"] == "sharded_sparse"
         self.own_rows = own_rows(self.kv) if self.has_sharded_table and self.kv else None
-        self.build()
+        self.build(program.seed)
         self.new_trainer(**program.trainer)
+        if self.model["noise"]:
+            mx.random.seed(self.replicas * program.seed + self.ranks[0])
 
-    def build(self):
+    def build(self, seed):
         tensor = self.mesh.tensor if self.mesh and self.mesh.tensor.num_workers > 1 else None
-        self.net = net = Network(self.model, [self.program.seed, self.ranks[0]], self.kv, tensor)
+        self.net = net = Network(self.model, [seed, self.ranks[0]], self.kv, tensor)
         names = {}
         for name, parameter in parameters(net).items():
             names.setdefault(parameter, name)
         self.whole, self.tensor = net, tensor
         if self.mesh and self.mesh.pipeline.num_workers > 1:
+            stages = dict(self.model["stages"])
+            stages["recompute"] ^= self.twin == "recompute"
             self.whole = kvstore_hvd.Pipeline(
                 [net.stem, *net.middle, net.head],
                 lambda *arrays: self.scaled(squared_error(*arrays)),
                 kvstore=self.mesh.pipeline,
-                **self.model["stages"],
+                **stages,
             )
         if self.has_shards:
             kvstore_hvd.shard_parameters(self.whole, self.kv)
@@ -206,7 +226,9 @@ class Interpreter:
         ]
         if not self.kv:
             x, y, branching = map(np.concatenate, zip(*parts))
-            order = self.shuffle.permutation(len(x)) if self.shuffle else slice(None)
+            order = slice(None)
+            if self.shuffle and not self.model["noise"]:  # or the samples would get other masks
+                order = self.shuffle.permutation(len(x))
             if self.shuffle:
                 y = y * (1 + 1e-7 * self.shuffle.normal(size=y.shape))
             parts = [(x[order], y[order], branching[order])]
@@ -240,7 +262,7 @@ class Interpreter:
             for heads in zip(*losses):
                 mx.autograd.backward(list(heads))
             for name in self.trainable():
-                takes = batch["branch"] if name.startswith("branch") else [True] * self.replicas
+                takes = batch["branch"] if "branch" in name else [True] * self.replicas
                 users = [bool(size and taken) for size, taken in zip(sizes, takes)]
                 if any(users):
                     self.fresh.add(name)
@@ -298,17 +320,36 @@ class Interpreter:
             return
         # Gluon's clip_global_norm takes neither float64 nor sparse gradients.
         names = [name for name in self.defined() if self.program.mesh or not self.is_sparse(name)]
-        gradients = [self.parameters[name].list_grad() for name in names]
-        norm = float(np.sqrt(sum(np.square(copies[0].asnumpy()).sum() for copies in gradients)))
-        for copies in gradients if norm > MAX_NORM else []:
-            for copy in copies:
-                copy *= MAX_NORM / norm
+        norm = clip_by_hand([self.parameters[name].list_grad() for name in names])
         if self.program.mesh:
             self.seen[f"{self.position}: norm"] = np.array(norm)
 
-    def step(self, split=None, strict=False, total=False, watched=True):
+    def clip_first(self, function):
+        """Right after the backward pass, as a script for one process does."""
+        names = [n for n in self.trainable(self.current.names) if n in self.fresh | self.summed]
+        if function == "gluon" and (self.dtype != "float32" or self.model.get("sharded_weights")):
+            function = "ours"
+        if function == "gluon":
+            names = [name for name in names if not self.is_sparse(name)]
+        # The plugin refuses this where a subclass sums in its own way.
+        own_sum = any(one.recipe["subclass"] == "_allreduce_grads" for one in self.trainings)
+        if not names or own_sum or self.model["contexts"] > 1:
+            return None
+        chosen = [self.parameters[name] for name in names]
+        if not self.kv:
+            norm = clip_by_hand([parameter.list_grad() for parameter in chosen])
+        elif function == "ours":
+            norm = nn.clip_global_norm(chosen, MAX_NORM)
+        else:
+            norm = gluon.utils.clip_global_norm([one.grad() for one in chosen], MAX_NORM)
+        return np.array(float(norm))
+
+    def step(self, split=None, strict=False, total=False, clip=None, watched=True):
         if not self.shapes_known:
             return
+        norm = self.clip_first(clip) if clip else None
+        if watched and norm is not None:
+            self.seen[f"{self.position}: norm before the sum"] = norm
         training, size = self.current, self.batch_size(total)
         names = set(self.trainable(training.names))
         ignore_stale = not (strict and names <= self.everywhere)
@@ -353,11 +394,11 @@ class Interpreter:
         self.summed.clear()
         self.see_weights()
 
-    def join(self, batches, steps, split):
+    def join(self, batches, steps, split, clip):
         if not self.may_idle() or self.fresh or self.current.recipe["part"] != "all":
             return
         if self.has_sharded_table:  # join() refuses a step in two halves then
-            split = None
+            split = clip = None
             if self.current.recipe["subclass"] in ("step", "_allreduce_grads"):
                 return
         self.zero_grad()
@@ -367,7 +408,7 @@ class Interpreter:
                 batch = batches[index]
                 sizes = [max(1, n) * (index < last) for n, last in zip(batch["sizes"], steps)]
                 self.record(batch, sizes)()
-                self.step(split, watched=False)
+                self.step(split, clip=clip, watched=False)
                 self.zero_grad()
                 self.summed.clear()
         self.current.has_state = True
@@ -465,7 +506,8 @@ class Interpreter:
 
     def renew(self, training):
         held = [self.parameters[name] for name in training.names]
-        training.trainer, training.has_state = make_trainer(training.recipe, held, self.kv), False
+        recipe = {**training.recipe, "sharded": False} if self.twin == "plain" else training.recipe
+        training.trainer, training.has_state = make_trainer(recipe, held, self.kv), False
         if self.model.get("loss_scaling"):
             scale_losses(training.trainer)
 
@@ -515,6 +557,45 @@ class Interpreter:
             self.net.load_parameters(self.own_file("parameters"), self.devices())
         if what != "parameters":
             training.trainer.load_states(self.own_file("states"))
+
+    def stop(self, background):
+        """Saves a checkpoint, makes everything anew as a restarted script would, and loads it."""
+        if not (self.shapes_known and self.replicas_agree):
+            return
+        # A gradient that a step has used, and that the next pass overwrites, need not be kept.
+        for name in self.trainable():
+            if self.parameters[name].grad_req == "write" and name not in self.fresh:
+                self.parameters[name].zero_grad()
+        self.views = {}
+        if not self.kv or self.twin == "unstopped":
+            return
+
+        def everything():
+            trainers = [training.trainer for training in self.trainings]
+            return self.folder / "stopped", self.whole, trainers
+
+        checkpoint.save(*everything(), kvstore=self.all_ranks(), background=background)
+        self.rebuild()
+        mx.random.seed(0)
+        checkpoint.load(*everything(), kvstore=self.all_ranks())
+
+    def rebuild(self):
+        """With the settings that the script has made, and nothing that it has learned."""
+        net, held = self.net, self.parameters
+        self.model = {**self.model, "dtype": self.dtype}
+        self.build(self.program.seed + 1)
+        for name, parameter in self.parameters.items():
+            parameter.lr_mult, parameter.wd_mult = held[name].lr_mult, held[name].wd_mult
+            parameter.init = held[name].init  # for `reinitialize`
+            if self.whole is self.net:  # a Pipeline sets it itself
+                parameter.grad_req = held[name].grad_req
+        for new, old in zip(self.net.middle_extras, net.middle_extras):
+            new.state = old.state
+        self.net.hybridize(**self.graph_options)
+        for training in self.trainings:
+            has_state = training.has_state
+            self.renew(training)
+            training.has_state = has_state
 
     def all_ranks(self):
         return self.mesh.world if self.mesh else None

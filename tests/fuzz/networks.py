@@ -7,9 +7,17 @@ import numpy as np
 from kit import MXNET_2, SparseEmbedding, parameter, sequence
 from mxnet import gluon
 
+from fuzz.blocks import EXTRAS, Parallel, Side
 from kvstore_hvd import nn
 
-FEATURES, OUTPUTS, WORDS, SIDE = 5, 2, 23, 4
+FEATURES, OUTPUTS, WORDS, SIDE, TIME = 5, 2, 23, 4, 3
+RECURRENT = {"rnn": gluon.rnn.RNN, "lstm": gluon.rnn.LSTM, "gru": gluon.rnn.GRU}
+# One sample's, by the stem. The other stems take words.
+SHAPES = {
+    "dense": (FEATURES,),
+    **dict.fromkeys(("conv", "convs"), (2, SIDE, SIDE)),
+    **dict.fromkeys((*RECURRENT, "cell"), (TIME, FEATURES)),
+}
 
 
 class Seeded(mx.init.Initializer):
@@ -42,8 +50,19 @@ class SparseTable(gluon.Block):
         return mx.nd.Embedding(words, table, *table.shape, dtype=table.dtype, sparse_grad=True)
 
 
+class Unrolled(gluon.Block):
+    """Runs a recurrent cell over a sequence."""
+
+    def __init__(self, cell):
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, x):
+        return self.cell.unroll(TIME, x, merge_outputs=True)[0]
+
+
 class Network(gluon.Block):
-    """stem -> middle -> head, and a second head, the branch, that only some samples take.
+    """stem -> middle -> extras -> head, and a second head, the branch, that only some samples take.
 
     `kv` and `tensor` are the stores for the plugin's layers, and None in the one process.
     """
@@ -54,13 +73,18 @@ class Network(gluon.Block):
         width = model["width"]
         stem, features = self.make_stem(width, kv)
         middle = self.make_middle(width, kv, tensor)
+        # With a Pipeline, the first stage and the last each get some.
+        stem_noise, middle = self.make_noise(width), [*middle, *self.make_noise(width)]
         hybrid = all(isinstance(block, gluon.HybridBlock) for block in stem)
         hybrid &= self.model["stem"] != "row_sparse"
         self.stem = gluon.nn.HybridSequential() if hybrid else gluon.nn.Sequential()
-        self.stem.add(*stem, self.dense(width, features))
+        self.stem.add(*stem, self.dense(width, features), *stem_noise)
         self.middle = gluon.nn.HybridSequential() if middle else None
         if middle:
             self.middle.add(*middle)
+        self.middle_extras = gluon.nn.Sequential()
+        layer = functools.partial(self.dense, width, width)
+        self.middle_extras.add(*(EXTRAS[kind](layer) for kind in model["extras"]))
         self.head = self.dense(OUTPUTS, width, None)
         self.branch = self.dense(OUTPUTS, width, known=True) if model["branch"] else None
 
@@ -87,6 +111,10 @@ class Network(gluon.Block):
             )
             conv.cast(dtype)
             return [conv], 8 * (SIDE - 2) ** 2
+        if kind == "convs":
+            return self.make_convolutions(), 16 * (SIDE // 2) ** 2
+        if kind in (*RECURRENT, "cell"):
+            return self.make_recurrent(kind)
         if kind == "sharded_sparse":
             table = functools.partial(nn.ShardedEmbedding, kvstore=kv) if kv else SparseEmbedding
             return [table(WORDS, width, dtype, self.init())], 2 * width
@@ -96,8 +124,43 @@ class Network(gluon.Block):
         table = gluon.nn.Embedding(WORDS, width, dtype, self.init(), sparse_grad="sparse" in kind)
         return [table], 2 * width
 
+    def make_convolutions(self):
+        """With enough channels for oneDNN's own layouts. The second is depthwise."""
+        layers = []
+        for inputs, groups in ((2, 1), (16, 16), (16, 1)):
+            options = {"groups": groups, "in_channels": self.size(inputs), **self.inits()}
+            layers.append(gluon.nn.Conv2D(16, 3, padding=1, **options))
+            if "batch_norm" in self.model["noise"]:
+                layers.append(self.batch_norm(16))
+            layers.append(gluon.nn.Activation("tanh"))
+        return [*layers, gluon.nn.AvgPool2D(2)]
+
+    def make_recurrent(self, kind):
+        parts = (f"{a}_{b}_initializer" for a in ("i2h", "h2h") for b in ("weight", "bias"))
+        options = {"input_size": self.size(FEATURES), **{part: self.init() for part in parts}}
+        if kind == "cell":
+            return [Unrolled(gluon.rnn.LSTMCell(4, **options))], TIME * 4
+        options.update(layout="NTC", dropout=0.3 * ("dropout" in self.model["noise"]))
+        if kind == "rnn":
+            options["activation"] = "tanh"
+        directions = 2 if kind == "gru" else 1
+        layer = RECURRENT[kind](4, 2, bidirectional=directions == 2, **options)
+        return [layer], TIME * 4 * directions
+
+    def batch_norm(self, channels):
+        norm = gluon.nn.BatchNorm(in_channels=self.size(channels), epsilon=0.1)
+        norm.cast(self.model["dtype"])
+        return norm
+
+    def make_noise(self, width):
+        """The layers whose result depends on how the samples are divided among ranks."""
+        kinds = self.model["noise"]
+        return [gluon.nn.Dropout(0.3) if k == "dropout" else self.batch_norm(width) for k in kinds]
+
     def make_middle(self, width, kv, tensor):
         kind = self.model["middle"]
+        if kind == "parallel":
+            return [Parallel(lambda: self.dense(width, width)) for _ in range(2)]
         if kind == "batch_norm":
             options = {"in_channels": self.size(width), "epsilon": 0.1}
             norm = nn.SyncBatchNorm(kvstore=kv, **options) if kv else gluon.nn.BatchNorm(**options)
@@ -120,19 +183,27 @@ class Network(gluon.Block):
             return [first, gluon.nn.Dense(width, "tanh", **same)]
         return [first] * (2 if kind == "shared" else 1)
 
-    def features(self, x):
-        return self.stem(x) if self.middle is None else self.middle(self.stem(x))
+    def features(self, x, branching=None):
+        """Also returns the extra terms of the loss."""
+        x, side = self.stem(x), Side(branching)
+        if self.middle is not None:
+            x = self.middle(x)
+        for block in self.middle_extras:
+            x = block.use(x, side)
+        return x, side.penalties
 
     def forward(self, x):
-        return self.head(self.features(x))
+        return self.head(self.features(x)[0])
 
     def loss(self, x, y, branching):
-        return self.head_loss(self.features(x), y, branching)
+        features, penalties = self.features(x, branching)
+        return sum(penalties, self.head_loss(features, y, branching))
 
     def losses_apart(self, x, y, branching):
         """Two that share no parameter, as a GAN has."""
-        features = self.features(x)
-        return squared_error(features, 0.2), self.head_loss(features.detach(), y, branching)
+        features, penalties = self.features(x, branching)
+        first = sum(penalties, squared_error(features, 0.2))
+        return first, self.head_loss(features.detach(), y, branching)
 
     def head_loss(self, features, y, branching):
         loss = squared_error(self.head(features), y)
@@ -155,6 +226,6 @@ def squared_error(found, wanted):
 
 def samples(model, seed, count):
     random = np.random.default_rng(seed)
-    shape = {"dense": (FEATURES,), "conv": (2, SIDE, SIDE)}.get(model["stem"])
+    shape = SHAPES.get(model["stem"])
     x = random.normal(size=(count, *shape)) if shape else random.integers(0, WORDS, (count, 2))
     return x, random.normal(0, 0.5, (count, OUTPUTS))

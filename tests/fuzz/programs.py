@@ -4,11 +4,15 @@ Any part of a program's actions is a program too, since the interpreter adapts e
 came before. That keeps both drawing and shrinking simple.
 """
 
+import json
 import random
+from pathlib import Path
 from typing import NamedTuple
 
 import mxnet as mx
 from kit import MXNET_2
+
+from fuzz.blocks import EXTRAS
 
 # None leaves an option unset.
 STORE_OPTIONS = {
@@ -19,10 +23,17 @@ STORE_OPTIONS = {
     "shared_memory": [None, None, None, False],
 }
 
+# MXNet has these for float32 only.
+FLOAT32_STEMS = ["convs", "convs", "rnn", "lstm", "gru", "cell"]
+SPARSE_STEMS = [] if MXNET_2 else ["sparse", "row_sparse"]
+
 # The first value of each is the plainest, which shrinking tries.
 MODEL_OPTIONS = {
-    "stem": ["dense"] * 4 + ["conv", "embedding"] + ([] if MXNET_2 else ["sparse", "row_sparse"]),
-    "middle": [None, "dense", "shared", "tied", "batch_norm"],
+    "stem": (["dense"] * 3 + ["conv", "embedding", *SPARSE_STEMS]) * 2 + FLOAT32_STEMS,
+    "middle": [None, "dense", "shared", "tied", "parallel", "batch_norm"],
+    # With any of these, one process is no oracle. The BatchNorm in the middle is synchronized.
+    "noise": [[]] * 9 + [["dropout"], ["batch_norm"], ["batch_norm", "dropout"]],
+    "extras": [[]],  # drawn with sharded weights
     "width": [3, 6, 9, 17, 33],
     "branch": [False, True],
     "deferred": [False, False, True],
@@ -61,6 +72,12 @@ COMMON_SETTINGS = {
     "clip_gradient": [None, None, 0.2],
     "rescale_grad": [None, None, 0.5],
 }
+STEP_OPTIONS = {
+    "clip": [None] * 6 + ["gluon", "ours"],  # whose function is called before the step
+    "split": [None, None, "plain", "clip"],
+    "strict": [None, True],
+    "total": [None, True],
+}
 SPARSE_OPTIMIZERS = {"sgd", "adam", "adagrad", "ftrl"}
 OWN_GRADIENT_CODE = "_allreduce_grads", "_update"
 # These need a gradient's or a weight's own array, or a rank that makes no pass.
@@ -74,7 +91,12 @@ NOT_FOR_SPARSE_WEIGHTS = {"new_trainer", "edit", "reinitialize", "reset_ctx", "f
 
 
 class Program(NamedTuple):
-    """An action is the name of a method of the interpreter, and its arguments."""
+    """An action is the name of a method of the interpreter, and its arguments.
+
+    A `twin` is a second run on the ranks that must equal the first. The "unstopped" one skips each
+    `stop`, "recompute" turns that setting of a Pipeline round, and "plain" shards nothing and sums
+    the other way.
+    """
 
     seed: int
     model: dict
@@ -82,29 +104,43 @@ class Program(NamedTuple):
     mesh: dict
     trainer: dict
     actions: list
+    twin: str = ""
 
     def __str__(self):
-        lines = [f"{name} = {getattr(self, name)}" for name in self._fields[:-1]]
+        lines = [
+            f"{name} = {value!r}" for name, value in self._asdict().items() if name != "actions"
+        ]
         for name, arguments in self.actions:
             lines.append(f"{name}({', '.join(f'{k}={v!r}' for k, v in arguments.items())})")
         return "\n".join(f"    {line}" for line in lines)
 
 
-def draw(seed, ranks):
-    return Drawing(seed, ranks).program()
+def draw(seed, ranks, sharded_weights=None):
+    """With `sharded_weights` True the program has them, and with False it has not."""
+    return Drawing(seed, ranks, sharded_weights).program()
+
+
+def stored():
+    """Programs for 2 ranks that once found a fault, by name."""
+    file = Path(__file__).with_name(f"stored-mxnet{1 + MXNET_2}.json")
+    return {
+        name: Program(**{**fields, "model": {**PLAINEST_MODEL, **fields["model"]}})
+        for name, fields in json.loads(file.read_text()).items()
+    }
 
 
 class Drawing:
     """The choices for one program. Later ones depend on the model and the mesh."""
 
-    def __init__(self, seed, ranks):
+    def __init__(self, seed, ranks, sharded_weights):
         self.seed, self.random = seed, random.Random(seed)
-        # Choices from this one change no other, so the seeds that tests name keep their programs.
-        self.aside = random.Random(-seed - 1)
         self.mesh = self.draw_mesh(ranks)
+        if sharded_weights and self.mesh.get("data") == 1:
+            self.mesh = {}
         self.replicas = self.mesh.get("data", ranks)
         self.model = self.draw_model()
-        if self.flag(0.4 if self.mesh.get("data", 1) > 1 else 0 if self.mesh else 0.04):
+        by_chance = self.flag(0.4 if self.mesh.get("data", 1) > 1 else 0 if self.mesh else 0.1)
+        if by_chance if sharded_weights is None else sharded_weights:
             self.shard_weights()
         elif seed % (2 if self.mesh else 9) == 0:
             self.shard_table()
@@ -130,7 +166,31 @@ class Drawing:
         names += ["use_trainer"] * ("new_trainer" in names) + ["train"] * 2
         chosen = [*self.random.choices(names, k=self.random.randint(2, 7)), "train"]
         actions = [(name, kinds[name]()) for name in chosen]
-        return Program(self.seed, self.model, store, self.mesh, trainer, actions)
+        twin = self.twin()
+        if twin == "unstopped":
+            actions = self.with_stop(actions, kinds)
+        return Program(self.seed, self.model, store, self.mesh, trainer, actions, twin)
+
+    def twin(self):
+        twins = ["unstopped"]
+        if self.mesh.get("pipeline", 1) > 1:
+            twins += ["recompute"] * 2
+        if self.model["noise"]:
+            return self.pick(*twins, "plain")
+        return self.pick(*twins) if self.flag(0.15) else ""
+
+    def with_stop(self, actions, kinds):
+        """After a step, or between a backward pass and its step, or between two that add up."""
+        stop = ("stop", {"background": self.flag(0.3)})
+        # MXNet counts updates for each device, and a checkpoint holds one count for a weight.
+        actions = [(name, {"first": 0} if name == "reset_ctx" else one) for name, one in actions]
+        backward = ("backward", kinds["backward"]())
+        ways = [[stop], [stop], [backward, stop, ("step", self.step())]]
+        if not self.mesh:
+            ways += [[("set_grad_req", {"request": "add"}), backward, stop]] * 2
+        place = self.random.randrange(len(actions))
+        before = [("train", kinds["train"]()), *actions[:place]]
+        return [*before, *self.pick(*ways), *actions[place:]]
 
     def draw_mesh(self, ranks):
         grids = [
@@ -147,7 +207,10 @@ class Drawing:
             stages = {"microbatches": [1, 2, 3, 5], "schedule": ["1f1b", "gpipe", "interleaved"]}
             stages = self.options({**stages, "recompute": [False, True]})
             own = {"middle": "sliced", "stages": stages, "loss_scaling": self.flag(0.3)}
-            return {**PLAINEST_MODEL, "width": model["width"], **own}
+            noise = self.pick(model["noise"], ["dropout"], ["batch_norm", "dropout"], [])
+            return {**PLAINEST_MODEL, "width": model["width"], "noise": noise, **own}
+        if model["stem"] in FLOAT32_STEMS:
+            model["dtype"] = "float32"
         if model["middle"] == "batch_norm" or model["stem"] == "row_sparse":
             model["contexts"] = 1
         if model["stem"] == "row_sparse":
@@ -155,9 +218,11 @@ class Drawing:
         return model
 
     def shard_weights(self):
-        """All ranks must then run the same blocks, each on one device."""
-        stem = self.model["stem"] if self.model["stem"] in ("conv", "embedding") else "dense"
-        self.model.update(sharded_weights=True, stem=stem, branch=False, contexts=1)
+        """Each rank then has one device. A Pipeline passes only arrays from block to block."""
+        stem = "dense" if self.model["stem"] in SPARSE_STEMS else self.model["stem"]
+        extras = [] if self.mesh else self.random.sample(sorted(EXTRAS), self.pick(0, 1, 2, 3))
+        branch = "routed" in extras or (self.model["branch"] and self.flag())
+        self.model.update(sharded_weights=True, stem=stem, extras=extras, branch=branch, contexts=1)
 
     def shard_table(self):
         """A Pipeline refuses one, and `overflow` cannot write into its sparse gradient."""
@@ -173,7 +238,8 @@ class Drawing:
             names -= {"ftrl"}  # it is lazy only for such a weight, and the one process's is dense
         if self.mesh:
             names -= NEED_WHOLE_MODEL
-        if self.model["stem"] == "embedding" or self.model["middle"] == "batch_norm":
+        plain = self.model["stem"] in ("dense", "conv") and not self.model["noise"]
+        if not plain or self.model["middle"] == "batch_norm":
             names -= {"adamax", "signum"}  # they have no epsilon, and some gradients here are zero
         name = self.pick("sgd", "adam") if self.flag(0.4) else self.pick(*sorted(names))
         settings = self.options({**COMMON_SETTINGS, **OPTIMIZERS[name]})
@@ -203,13 +269,11 @@ class Drawing:
             "seed": self.random.randrange(1000),
             "sizes": [self.pick(0, 1, 2, 5) if uneven else 3 for _ in range(self.replicas)],
             "branch": [self.model["branch"] and self.flag() for _ in range(self.replicas)],
-            "apart": self.seed % 5 in (0, 3) and not self.mesh and self.aside.random() < 0.5,
+            "apart": self.seed % 5 in (0, 3) and not self.mesh and self.flag(),
         }
 
     def step(self):
-        return self.options(
-            {"split": [None, None, "plain", "clip"], "strict": [None, True], "total": [None, True]}
-        )
+        return self.options(STEP_OPTIONS)
 
     def kinds(self):
         pick, flag = self.pick, self.flag
@@ -247,14 +311,15 @@ class Drawing:
             "use_trainer": lambda: {"index": pick(0, 1, 2)},
             "save": lambda: {
                 "what": pick(*self.stored()),
-                "background": self.aside.random() < 0.5,
-                "keep": self.aside.choice([None, 2]),
+                "background": flag(),
+                "keep": pick(None, 2),
             },
             "load": lambda: {"fresh": self.model["stem"] != "row_sparse" and flag()},
             "join": lambda: {
                 "batches": [self.batch() for _ in range(3)],
                 "steps": [pick(0, 1, 2, 3) for _ in range(self.replicas)],
                 "split": pick(None, None, "clip"),
+                "clip": pick(*STEP_OPTIONS["clip"]),
             },
         }
         return {name: kind for name, kind in kinds.items() if self.allows(name)}
@@ -278,6 +343,8 @@ class Drawing:
             return False
         if action == "cast":
             return stem in ("dense", "conv")  # Embedding's operator keeps its first type
+        if action == "two_graphs" and "batch_norm" in self.model["noise"]:
+            return False
         if action in ("join", "two_graphs"):  # MXNet's BatchNorm fails in the second graph
             return self.model["middle"] != "batch_norm"
         # With several devices MXNet itself sums a summed gradient again.

@@ -29,6 +29,10 @@ def simpler(program):
     for name, value in PLAINEST_MODEL.items():
         if program.model[name] != value and not program.mesh:
             yield program._replace(model={**program.model, name: value})
+    for name in ("noise", "extras"):
+        for dropped in program.model[name]:
+            rest = [kind for kind in program.model[name] if kind != dropped]
+            yield program._replace(model={**program.model, name: rest})
     for change in (PLAIN_SGD, *({name: value} for name, value in PLAINEST_TRAINER.items())):
         if (trainer := {**program.trainer, **change}) != program.trainer:
             yield program._replace(trainer=trainer)

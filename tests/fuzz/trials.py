@@ -18,7 +18,7 @@ SAME, ILL_CONDITIONED = "same", "ill-conditioned"
 MXNET_REFUSED, WE_REFUSED, DIFFERS = "MXNet refused", "we refused", "differs"
 
 # Parts of the messages with which the plugin may refuse a program that MXNet runs.
-ALLOWED_REFUSALS = ()
+ALLOWED_REFUSALS = ("is a ShardedEmbedding whose gradient has not reached the owners",)
 STUCK_SECONDS = 20
 
 
@@ -88,7 +88,9 @@ class Trials:
         found = {}
         for index, program in enumerate(programs):
             if not decided[index]:
-                found[index] = self.on_ranks(program, shared / str(index))
+                found[index] = [self.on_ranks(program, shared / str(index))]
+                if program.twin:
+                    found[index].append(self.on_ranks(program, shared / f"{index} twin", True))
         judged = {
             index: decided[index] or self.judge(programs[index], found[index], expected[index], own)
             for index in share
@@ -103,13 +105,13 @@ class Trials:
     def merge(self, own):
         return {key: one for part in self.world.allgather_object(own) for key, one in part.items()}
 
-    def on_ranks(self, program, folder):
+    def on_ranks(self, program, folder, as_twin=False):
         """Ranks that fall out of step end the job, so the program is printed before that."""
         reasons = ["Stuck"]
         alarm = threading.Timer(STUCK_SECONDS, lambda: complain("\n".join(reasons), program))
         alarm.daemon = True
         alarm.start()
-        seen = attempt(program, self.ranks, folder)
+        seen = attempt(program, self.ranks, folder, as_twin=as_twin)
         reasons += [seen.trace] if isinstance(seen, Raised) else []
         try:
             drain()
@@ -120,28 +122,51 @@ class Trials:
         finally:
             alarm.cancel()
 
-    def judge(self, program, seen_by_rank, expected, folder):
-        errors = {rank: one for rank, one in enumerate(seen_by_rank) if isinstance(one, Raised)}
-        if errors:
-            messages = {error.message for error in errors.values()}
-            deliberate = all(error.deliberate for error in errors.values())
-            if len(errors) == self.ranks and len(messages) == 1 and deliberate:
-                return Outcome(WE_REFUSED, errors[0].message)
-            rank = min(errors, key=lambda rank: errors[rank].deliberate)
-            return Outcome(
-                DIFFERS, f"rank {rank} raised {errors[rank].message}\n{errors[rank].trace}"
-            )
+    def judge(self, program, runs, expected, folder):
+        """`runs` has what each rank saw in the program, and then in its twin."""
+        for seen_by_rank in runs:
+            if outcome := refusal(seen_by_rank):
+                return outcome
+        seen_by_rank, noise = runs[0], program.model["noise"]
         staged = program.mesh.get("pipeline", 1) > 1
-        if fault := comparison.replica_fault(seen_by_rank, expected, staged):
+        alike = [name for name in expected if not ("batch_norm" in noise and is_own(name))]
+        if fault := comparison.replica_fault(seen_by_rank, alike, staged):
             return Outcome(DIFFERS, fault)
-        found = {name: value for seen in seen_by_rank for name, value in seen.items()}
-        if not (gaps := comparison.gaps(found, expected)):
+        gaps = {}
+        if program.twin == "plain":
+            for seen, twin in zip(*runs):
+                gaps.update(comparison.gaps(seen, twin))
+        elif program.twin:
+            for rank, (seen, twin) in enumerate(zip(*runs)):
+                if difference := comparison.first_difference(seen, twin):
+                    return Outcome(DIFFERS, f"from its twin on rank {rank}: {difference}")
+        if not noise:
+            found = {name: value for seen in seen_by_rank for name, value in seen.items()}
+            gaps.update(comparison.gaps(found, expected))
+        if not gaps:
             return Outcome(SAME)
         perturbed = [self.alone(program, folder, shuffle) for shuffle in (1, 2, 3)]
         if not (gaps := comparison.beyond_rounding(gaps, expected, perturbed)):
             return Outcome(ILL_CONDITIONED, "rounding moves the one process as far")
         name, gap = next(iter(gaps.items()))
         return Outcome(DIFFERS, f"{name} is off by {gap:.1e}")
+
+
+def is_own(name):
+    """Whether it depends on plain BatchNorm's statistics, of which each rank has its own."""
+    return name.endswith(("running_mean", "running_var", "output "))
+
+
+def refusal(seen_by_rank):
+    errors = {rank: one for rank, one in enumerate(seen_by_rank) if isinstance(one, Raised)}
+    if not errors:
+        return None
+    messages = {error.message for error in errors.values()}
+    deliberate = all(error.deliberate for error in errors.values())
+    if len(errors) == len(seen_by_rank) and len(messages) == 1 and deliberate:
+        return Outcome(WE_REFUSED, errors[0].message)
+    rank = min(errors, key=lambda rank: errors[rank].deliberate)
+    return Outcome(DIFFERS, f"rank {rank} raised {errors[rank].message}\n{errors[rank].trace}")
 
 
 def unusable(expected):

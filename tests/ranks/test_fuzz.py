@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
-from fuzz import campaign, comparison, trials
+from fuzz import campaign, comparison, programs, trials
 from harness.table import JOBS
-from kit import MXNET_2
 
 SEEDS = 48
 
@@ -19,14 +18,9 @@ def test_random_programs_equal_one_process(kv, job):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    "seed",
-    [826] if MXNET_2 else [3201, 3222, 4159, 4629],
-    ids="seed {}".format,
-)
-def test_a_program_that_takes_thousands_of_seeds_to_find(kv, seed):
-    """A static graph on sharded weights, frozen BatchNorm, and a branch in dropped batches."""
-    assert campaign.run(kv, [seed], shown=1)[seed].kind == trials.SAME
+@pytest.mark.parametrize("name", programs.stored())
+def test_a_program_that_takes_thousands_of_seeds_to_find(kv, name):
+    assert trials.Trials(kv).outcomes([programs.stored()[name]]) == [trials.Outcome(trials.SAME)]
 
 
 @pytest.mark.ranks(1)
