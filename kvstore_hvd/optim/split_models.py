@@ -97,18 +97,30 @@ def _check_known_in_pipeline(optimizer: Optimizer) -> None:
         )
 
 
+def mixes_tensors(optimizer: Optimizer, params: Sequence[Param]) -> bool:
+    """Whether a subclass's update of one tensor is seen to depend on another, and not on chance."""
+    samples = _samples(params)
+    if not _mixes(optimizer, samples):
+        return False
+    return not _differ(_trial(optimizer, samples[:1]), _trial(optimizer, samples[:1]))
+
+
+def _mixes(optimizer: Optimizer, samples: Sequence[Param]) -> bool:
+    if not samples:
+        return False
+    other = samples[1] if len(samples) > 1 else samples[0]
+    return _differ(_trial(optimizer, samples[:1]), _trial(optimizer, [other, samples[0]]))
+
+
 def _try_out(optimizer: Optimizer, staged: Sequence[Param], cut: Sequence[Param]) -> None:
     name = type(optimizer).__name__
     if optimizers.is_random(optimizer):
         return
-    if samples := _samples(staged):
-        last = samples[0]
-        before = samples[1:2] or [last]
-        if _differ(_trial(optimizer, [last]), _trial(optimizer, [*before, last])):
-            raise ValueError(
-                f"{name}'s update of one tensor depends on the others. {_IN_PIPELINE} Keep its "
-                "state in what create_state returns."
-            )
+    if _mixes(optimizer, _samples(staged)):
+        raise ValueError(
+            f"{name}'s update of one tensor depends on the others, or on chance. {_IN_PIPELINE} "
+            "Keep its state in what create_state returns."
+        )
     for param in _samples(cut)[:1]:
         if _differ(_trial(optimizer, [param]), _trial(optimizer, [param], rest=1000)):
             raise ValueError(

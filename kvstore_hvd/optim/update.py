@@ -20,7 +20,7 @@ from kvstore_hvd.optim.partitions.host_shard import HostShard
 from kvstore_hvd.optim.partitions.replicated import Replicated
 from kvstore_hvd.optim.partitions.tensor_shard import TensorShard
 from kvstore_hvd.optim.rules.fused import FusedRule
-from kvstore_hvd.optim.split_models import SplitCheck
+from kvstore_hvd.optim.split_models import SplitCheck, mixes_tensors
 from kvstore_hvd.optim.state import OptimizerState, Shard, State, cut
 from kvstore_hvd.options import Options
 from kvstore_hvd.params.param import Param
@@ -192,6 +192,9 @@ class Update:
             return Replicated(self.state)
         smallest = min(slots, key=lambda slot: math.prod(slot.shape)).param
         division = optimizers.division(optimizer, smallest)
+        was_tried_out = division in (Division.TENSORS, Division.TENSORS_UNCOUNTED)
+        if was_tried_out and mixes_tensors(optimizer, [slot.param for slot in slots]):
+            division = Division.NONE
         if division is Division.SLICES:
             return FlatShard(self.state, self._group)
         if division is not Division.NONE:
@@ -199,6 +202,6 @@ class Update:
         if not optimizers.is_random(optimizer):
             messages.warn(
                 f"{type(optimizer).__name__} keeps state outside its per-parameter states, "
-                "so it cannot be sharded. Every rank runs all of it."
+                "or updates tensors together, so it cannot be sharded. Every rank runs all of it."
             )
         return Replicated(self.state)

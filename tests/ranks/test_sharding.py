@@ -86,9 +86,21 @@ class Forgetful(Normalised):
         super().update_multi_precision(index, weight, grad, state)
 
 
+class Together(mx.optimizer.SGD):
+    """It scales the gradients that it is given in one call by their common norm."""
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.aggregate_num = 4
+
+    def update_multi_precision(self, index, weight, grad, state):
+        norm = sum(one.norm().asscalar() for one in grad)
+        super().update_multi_precision(index, weight, [one / norm for one in grad], state)
+
+
 @several
-@pytest.mark.filterwarnings("ignore:Forgetful keeps state")
-@pytest.mark.parametrize("kind", [Normalised, Forgetful])
+@pytest.mark.filterwarnings("ignore:(Forgetful|Together) keeps state")
+@pytest.mark.parametrize("kind", [Normalised, Forgetful, Together])
 def test_a_users_subclass(kv, kind):
     def scenario(side):
         net = side.start(mlp())
