@@ -32,6 +32,18 @@ def test_gluonts_stays_in_step_through_all_its_decisions(tmp_path):
         assert len({window for one in runs for window in one["windows"]}) == 9
 
 
+def test_gluonts_gives_each_rank_a_gpu_of_its_own(tmp_path):
+    """It only names the GPUs, so none is needed."""
+    (tmp_path / "choose.py").write_text(
+        "import mxnet\n"
+        "mxnet.context.num_gpus = lambda: 4\n"
+        "from gluonts.mx.trainer import Trainer\n"
+        "print(*(Trainer(ctx=given).ctx for given in (None, 'gpu', 'gpu(3)')))\n"
+    )
+    output = python("choose.py", cwd=tmp_path, ranks=2)
+    assert all(f"gpu({rank}) gpu({rank}) gpu(3)" in output for rank in range(2))
+
+
 def test_gluoncv(tmp_path):
     output = python(EXAMPLES / "resnet.py", cwd=tmp_path, ranks=2)
     epochs = re.findall(r"Epoch (\d): last loss (\S+), accuracy (\S+)", output)

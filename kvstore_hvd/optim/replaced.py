@@ -14,16 +14,18 @@ from mxnet.optimizer import Optimizer, Updater
 
 from kvstore_hvd.optim import adamw
 
+_NOT_IN_AN_UPDATE = "__", "set_", "register", "create_optimizer"
+
 
 def of_optimizer(optimizer: Optimizer) -> list[str]:
     """On the object, or on a class of MXNet's. A subclass's own methods do not count."""
     kind: type = type(optimizer)
-    own = vars(optimizer)
-    return [
-        name
-        for owner, name in _methods(kind)
-        if name in own or not _is_mxnets(vars(owner).get(name), owner, name)
-    ]
+    classes = _classes(kind)
+    if classes.members != classes.last_seen:
+        classes.read()
+    if classes.methods.isdisjoint(vars(optimizer)):
+        return list(classes.replaced)
+    return sorted({*classes.replaced, *classes.methods.intersection(vars(optimizer))})
 
 
 def of_updater(updater: Updater) -> list[str]:
@@ -39,25 +41,30 @@ def of_updater(updater: Updater) -> list[str]:
     return names
 
 
-@functools.cache
-def _methods(kind: type) -> list[tuple[type, str]]:
-    """Each method that an update may call, with each class of MXNet's on which it could be put."""
-    owners = [one for one in kind.__mro__ if one.__module__.startswith("mxnet.optimizer")]
-    names = {
-        name
-        for owner in owners
-        for name, member in vars(owner).items()
-        if callable(member) and not name.startswith(("__", "set_", "register", "create_optimizer"))
-    }
-    return [(owner, name) for name in sorted(names) for owner in owners]
+class _Classes:
+    """Those of MXNet's that an optimizer derives from. They are read again only after a change."""
+
+    def __init__(self, kind: type) -> None:
+        self._owners = [one for one in kind.__mro__ if one.__module__.startswith("mxnet.optimizer")]
+        self.members = [vars(owner) for owner in self._owners]  # these views follow the classes
+        self.read()
+
+    def read(self) -> None:
+        self.last_seen: list[Any] = list(map(dict, self.members))
+        found = [
+            (member, owner, name)
+            for owner in self._owners
+            for name, member in vars(owner).items()
+            if callable(member) and not name.startswith(_NOT_IN_AN_UPDATE)
+        ]
+        self.methods = {name for _, _, name in found}
+        self.replaced = sorted({one[2] for one in found if not _is_mxnets(*one)})
+
+
+_classes = functools.cache(_Classes)
 
 
 def _is_mxnets(member: Any, owner: type, name: str) -> bool:
-    return member is None or _was_written_there(member, owner, name)
-
-
-@functools.lru_cache(maxsize=1024)
-def _was_written_there(member: Any, owner: type, name: str) -> bool:
     """A wrapper may have copied the original's names, but it has its own module's globals."""
     function = getattr(member, "__func__", member)
     if not inspect.isfunction(function):

@@ -90,6 +90,8 @@ class _Fit:
             yield batch
             if self._steps() == 1:
                 check_mergeable(self._metric)
+                if self._all_validate:
+                    check_mergeable(self._validation_metric)
             batch = next(batches, _END)
             with_data = self._count(group, batch is not _END, self._steps() - first_step - 1)
         has_trained = self._steps() > first_step
@@ -114,12 +116,14 @@ class _Fit:
     def _count(self, group: Group, has_batch: bool, number: int) -> int:
         """The ranks that have another batch. `fit` is about to call back for batch `number`."""
         logging = [meter for meter in self._meters if number > 0 and number % meter.frequent == 0]
-        own = has_batch, self._validates, len(logging), any(one.auto_reset for one in logging)
+        resetting = any(meter.auto_reset for meter in logging)
+        own = has_batch, self._validates, len(logging), resetting
         note = handshake.Note("the next batch of Module.fit()", {})
         with_data, validating, logs, resets = handshake.attend(group, lambda: note, own).sums
         self._all_validate = validating == group.size
         self._shown = merged(self._metric, group) if logs else None
-        if resets and not own[-1] and with_data:  # as another rank's Speedometer does
+        # A rank that has run out calls back only after the others' last step.
+        if resets and with_data and not (has_batch and resetting):
             self._metric.reset_local()
         return int(with_data)
 

@@ -126,6 +126,17 @@ def test_fit_trains_on_all_batches_and_reports_all_ranks(kv, bucketing, lengths)
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("sharded", [False])
+def test_a_rank_that_has_run_out_begins_a_speedometers_next_window_empty(kv):
+    counts = []
+    module = mx.mod.Module(regression(mx.sym.var("data")), ["data"], ["label"])
+    callbacks = [lambda at: counts.append(at.eval_metric.num_inst), mx.callback.Speedometer(4, 2)]
+    options = {"eval_metric": "loss", "batch_end_callback": callbacks, "num_epoch": 1}
+    module.fit(Batches(Side(kv), (3, 4, 4)), kvstore=kv, **options)
+    assert counts[-1] == 2 * 4
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("sharded", [False])
 def test_a_speedometer_on_one_rank_shows_all_ranks(kv, caplog):
     def figures(side):
         caplog.clear()
