@@ -31,6 +31,7 @@ from kvstore_hvd.checkpoint.manifest import draft_of
 _UNFINISHED = re.compile(rf"\.({manifest.GENERATION.pattern})\.(part|lock)")
 _DEAD_AFTER_SECONDS = 600
 _FIRST_FILE = "rank0.bin"
+damaged: set[str] = set()  # as a load has found. They must not be kept in place of sound ones.
 
 
 @contextlib.contextmanager
@@ -63,7 +64,8 @@ def publish(path: Path, content: dict[str, Any], keep: int | None) -> None:
                 _copy_manifest(path, previous)
         earlier = manifest.kept(path)
         content["number"] = max((one.get("number", 0) for one in earlier), default=0) + 1
-        content["kept"] = [one["generation"] for one in earlier[: keep - 1]]
+        sound = [one["generation"] for one in earlier if one["generation"] not in damaged]
+        content["kept"] = sound[: keep - 1]
         _copy_manifest(path, content)
     _flush_folder(path / generation)
     with files.replacing(path / manifest.NAME, draft_of(path, generation).open("r+b")) as draft:

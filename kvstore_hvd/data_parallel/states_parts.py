@@ -49,7 +49,9 @@ def save(path: str, place: str, part: Part) -> None:
         if not new and _belongs(last, place, part):  # it joins that save, or repeats its own part
             last, new = {}, last
         new = {**new, place: part} if _belongs(new, place, part) else {place: part}
-        if _is_whole(last) and not _is_whole(new):
+        # A stage without weights saves nothing, so some files are never whole.
+        is_missed = _is_whole(last) or (place in last and not last.keys() <= new.keys())
+        if is_missed and not _is_whole(new):
             awaiting_others.add((str(target), place))
             files.write_atomically(path, _pack(last, new))
         else:

@@ -39,6 +39,8 @@ class Source(Protocol):
 
     def _deliver(self, move: Move) -> None: ...
 
+    def _dropped_at(self, position: Position) -> None: ...
+
 
 class Draws:
     """What one pass of a batch sampler has drawn from one sampler."""
@@ -63,6 +65,7 @@ class Batches(Iterator[Any]):
         self._iterator: Iterator[Any] | None = None
         self._replay: tuple[Ahead, Any] | None = None  # with the generators to go on with after it
         self._may_replay = True
+        self._delivered: dict[Any, Move] = {}
         self._reset()
 
     def __next__(self) -> Any:
@@ -77,15 +80,23 @@ class Batches(Iterator[Any]):
     def deliver(self) -> None:
         """The script has got the oldest batch, or has learnt that there is no other."""
         if self.undelivered:
-            for sampler, move in self.undelivered.popleft().items():
+            self._delivered = self.undelivered.popleft()
+            for sampler, move in self._delivered.items():
                 sampler._deliver(move)  # noqa: SLF001
 
     def delivered(self) -> Iterator[Any]:
         """For a loader that fetches nothing ahead."""
-        for batch in self:
+        with contextlib.closing(self):
+            for batch in self:
+                self.deliver()
+                yield batch
             self.deliver()
-            yield batch
-        self.deliver()
+
+    def close(self) -> None:
+        """The script has let go of the iterator."""
+        self._iterator = None
+        for sampler, move in self._delivered.items():
+            sampler._dropped_at(move.position)  # noqa: SLF001
 
     def begin(self, sampler: Source, at: Position, version: int) -> Position:
         """A sampler starts a pass. Returns the place to start at."""

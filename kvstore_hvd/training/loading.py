@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,6 +40,7 @@ def _hook_prefetching() -> None:
         **kwargs: Any,
     ) -> None:
         original(self, pool, batchify, Counted(batch_sampler, prefetched=True), *args, **kwargs)
+        weakref.finalize(self, loaders.batches_of(self).close).atexit = False
 
     @wrap(loaders.Prefetcher, loaders.FETCH_NEXT)
     def fetch(_: Method, prefetcher: object) -> None:

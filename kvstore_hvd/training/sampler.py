@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import itertools
 import operator
 import threading
@@ -10,6 +11,7 @@ from typing import Any
 
 import mxnet as mx
 
+from kvstore_hvd import messages
 from kvstore_hvd.comm import job
 from kvstore_hvd.data_parallel import passes
 from kvstore_hvd.plans.epochs import Division, Order
@@ -87,6 +89,9 @@ class DistributedSampler(mx.gluon.data.Sampler):
                 else:
                     self._deliver(Move(at, version))
                 yield sample
+        except GeneratorExit:
+            self._dropped_at(at)
+            raise
         finally:  # a batch sampler may also end its pass by dropping this iterator
             if (reader := batches.drawing()) and reader is first_reader and self in reader.draws:
                 reader.draws[self].has_ended = True
@@ -121,6 +126,17 @@ class DistributedSampler(mx.gluon.data.Sampler):
         if at.begun and not (self._at.begun and self._at.epoch == at.epoch) and self._ranks > 1:
             passes.unchecked[self] = self._rank, self._ranks, self._describe(at)
         self._at, self._resumed, self._receiving_thread = at, False, threading.get_ident()
+
+    def _dropped_at(self, at: Position) -> None:
+        """A loop over `zip` or `islice` may take the last batch and never ask for another. If such
+        a loop has run out, the epoch is over. One that `break` has left may have been stopped."""
+        if at is not self._at or not at.begun or at.ahead or at.carried:
+            return
+        length = self._length - len(at.skipped)
+        if at.taken >= len(self._division.places(length, at.start, self._rank)):
+            frame = messages.script_frame()[0]
+            if dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER":
+                self._at = Position(at.epoch + 1)
 
     def _describe(self, at: Position) -> str:
         """All that the ranks must agree on. With unequal shares, one may reach an epoch first."""

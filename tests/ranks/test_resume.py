@@ -412,5 +412,6 @@ def test_the_last_few_are_kept_and_the_one_before_is_taken(kv, folder, damaged):
     for keep, count in ((None, 3), (1, 1)):
         checkpoint.save(folder, net, kvstore=kv, keep=keep)
         assert len(list(folder.glob("data-*"))) == count
+        assert names[sound - 5].exists() == names[sound - 6].exists() == (count == 3)
     with pytest.raises(ValueError, match="keep must be"):
         checkpoint.save(folder, net, kvstore=kv, keep=0)

@@ -113,6 +113,20 @@ def test_more_samples_than_a_batch_roll_over_to_one_rank(kv, folder):
     assert samples(kv, seen) == sorted([*range(LENGTH)] * 2)
 
 
+@pytest.mark.parametrize("options", [None, {}, {"num_workers": 1, "thread_pool": True}])
+def test_a_loop_that_runs_out_ends_the_epoch_and_one_that_is_left_does_not(kv, options):
+    source = sampler = DistributedSampler(LENGTH, kv)
+    if options is not None:
+        source = gluon.data.DataLoader(np.arange(LENGTH), 7, sampler=sampler, **options)
+    for _ in zip(range(len(source)), source):
+        assert sampler.epoch == 0
+    assert sampler.epoch == 1
+    for number, _ in enumerate(source, 1):
+        if number == len(source):
+            break
+    assert sampler.epoch == 1
+
+
 def test_the_length_is_a_whole_epochs_and_an_old_iterator_is_refused(kv, folder):
     net, sampler = Side(kv).start(mlp()), DistributedSampler(LENGTH, kv)
     loader = gluon.data.DataLoader(np.arange(LENGTH), 4, sampler=sampler)
