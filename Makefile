@@ -7,7 +7,7 @@ TRANSFORMERS ?= .venv-transformers/bin/python
 # horovodrun looks for mpirun and python on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: train test test-jobs lint fuzz zoo bench gpt2 kills slurm mpich openmpi5 toolkits cuda test-gpu setup
+.PHONY: train test test-jobs lint fuzz zoo bench gpt2 kills shared-folders slurm mpich openmpi5 toolkits cuda test-gpu setup
 
 train: setup
 	$(BIN)/horovodrun -np $(RANKS) python examples/digits.py $(ARGS)
@@ -50,6 +50,9 @@ gpt2: setup $(if $(filter file,$(origin TRANSFORMERS)),.venv-transformers/.ready
 
 kills: setup
 	$(BIN)/python ci/survival.py $(ARGS)
+
+shared-folders: setup
+	$(BIN)/pytest -m by_hand ci/test_shared_folders.py
 
 slurm: setup
 	$(BIN)/python ci/slurm.py

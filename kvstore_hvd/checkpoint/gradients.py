@@ -108,6 +108,12 @@ def _is_needed(gradient: Gradient) -> bool:
     return bool(array.asnumpy().any() if array.stype == "default" else array.indices.size)
 
 
+def _is_sum(gradient: Gradient) -> bool:
+    """The usual backward pass overwrites a used sum without taking that mark off."""
+    is_overwritten = gradient.fresh and not (gradient.adds or gradient.pending)
+    return gradient.summed_over is not None and not is_overwritten
+
+
 def _precedence(gradient: Gradient) -> float:
     """A step uses only the gradients of the latest pass that wrote this parameter on any rank."""
     if gradient.adds or gradient.marked is None:
@@ -126,7 +132,7 @@ def _add_values(
     factor = 1 / learner.divisor
     if placement.sharded_over:  # its own layer has summed it
         owner, term, factor = "sum", "sum", 1
-    elif gradient.summed_over:
+    elif _is_sum(gradient):
         owner, term, factor = "sum", str(rank), factor * gradient.keeps_sum
     else:
         owner = term = str(rank)

@@ -36,8 +36,8 @@ def prefetched_pass(loader: DataLoader) -> Any:
 
 
 def batches_of(prefetcher: Any) -> Any:
-    """Its iterator over the batch sampler."""
-    return prefetcher._iter
+    """Its iterator over the batch sampler, unless making the prefetcher has failed."""
+    return vars(prefetcher).get("_iter")
 
 
 def set_batch_sampler(loader: DataLoader, batches: object) -> None:

@@ -86,11 +86,13 @@ class Batches(Iterator[Any]):
 
     def delivered(self) -> Iterator[Any]:
         """For a loader that fetches nothing ahead."""
-        with contextlib.closing(self):
+        try:
             for batch in self:
                 self.deliver()
                 yield batch
             self.deliver()
+        finally:
+            self.close()
 
     def close(self) -> None:
         """The script has let go of the iterator."""

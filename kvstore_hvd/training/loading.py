@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,7 +39,6 @@ def _hook_prefetching() -> None:
         **kwargs: Any,
     ) -> None:
         original(self, pool, batchify, Counted(batch_sampler, prefetched=True), *args, **kwargs)
-        weakref.finalize(self, loaders.batches_of(self).close).atexit = False
 
     @wrap(loaders.Prefetcher, loaders.FETCH_NEXT)
     def fetch(_: Method, prefetcher: object) -> None:
@@ -58,6 +56,12 @@ def _hook_prefetching() -> None:
             return original(prefetcher)
         finally:
             loaders.batches_of(prefetcher).deliver()
+
+    def close(prefetcher: object) -> None:
+        if batches := loaders.batches_of(prefetcher):
+            batches.close()
+
+    loaders.Prefetcher.__del__ = close
 
 
 def _hook_loader() -> None:

@@ -33,6 +33,7 @@ import kvstore_hvd
 from kvstore_hvd import checkpoint
 from kvstore_hvd.checkpoint.export import export
 from kvstore_hvd.nn import ShardedEmbedding
+from kvstore_hvd.params.provenance import history
 
 pytestmark = pytest.mark.ranks(3)
 
@@ -173,6 +174,8 @@ def table(kv, side, seed):
 def test_gradients_that_a_later_step_uses(folder, make, request_, before, after, options):
     kv = kvstore_hvd.create(**options)
     side, alone = Side(kv, sharded="reduce_scatter" in options), Side(kv, alone=True)
+
+    history.has_sums = False  # as in a new process, whose backward passes are not traced
 
     def start(side, seed):
         net = make(kv, side, seed)

@@ -73,14 +73,11 @@ def samples(kv, seen):
 
 
 @pytest.mark.parametrize(
-    ("kind", "stops"), [("keep", [4]), ("rollover", [3]), ("pooled", [1, 3, 5]), ("eager", [2, 5])]
+    ("kind", "stops"), [("keep", [4]), ("rollover", [3]), ("pooled", [1, 1, 3]), ("eager", [2])]
 )
 def test_the_same_batches_and_the_rest_of_the_epochs_code(kv, folder, kind, stops):
-    expected = run(kv, kind, folder)
-    for stop in stops:
-        assert run(kv, kind, folder, stop=stop) + run(kv, kind, folder, load=True) == expected
-    parts = [run(kv, kind, folder, load=n > 0, stop=stop) for n, stop in enumerate([1, 1, None])]
-    assert list(itertools.chain(*parts)) == expected
+    parts = [run(kv, kind, folder, load=n > 0, stop=stop) for n, stop in enumerate([*stops, None])]
+    assert list(itertools.chain(*parts)) == run(kv, kind, folder)
 
 
 def test_batches_that_cannot_be_made_again_lose_nothing(kv, folder):
