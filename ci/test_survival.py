@@ -56,6 +56,58 @@ def test_a_plain_horovodrun_leaves_a_checkpoint_and_no_orphans(tmp_path):
     assert ended.output.count("has saved step") == 2
 
 
+WAITING = """
+import os, time, kvstore_hvd
+kv = kvstore_hvd.create()
+kvstore_hvd.preempted(kv)
+open(f"{kv.rank}-{os.getpid()}.pid", "w").close()
+while not kvstore_hvd.preempted(kv):
+    time.sleep(0.05)
+time.sleep(1)
+print(f"rank {kv.rank} has saved step 1")
+"""
+
+
+def test_a_signal_to_all_passes_a_shell_script_and_home_may_be_read_only(tmp_path):
+    (tmp_path / "job.py").write_text(WAITING)
+    (tmp_path / "job.sh").write_text("python job.py\nexit $?\n")
+    (tmp_path / "hosts").write_text("\ufeff# this one\r\nlocalhost\r\nlocalhost\r\n\r\n")
+    flags = "-np", 2, "--hostfile", "hosts", "--network-interface", "lo"
+    env = {"HOME": "/proc"}  # not even root can write there
+    with Running("kvstore-hvd", "launch", *flags, "sh", "job.sh", cwd=tmp_path, env=env) as job:
+        await_ranks(job, tmp_path)
+        for process in job.processes():
+            process.terminate()
+        ended = job.wait(60)
+    assert saved_step(ended) == 1
+    assert "kvstore_hvd: The job is preempted" in ended.output
+    assert "launch: the job was preempted by SIGTERM, and has ended with status 0" in ended.output
+
+
+def test_launch_says_when_it_cannot_reach_a_host_and_can_try_again(hosts, tmp_path):
+    """The host's own name does not resolve, and its rank runs under a shell."""
+    (tmp_path / "job.py").write_text(WAITING)
+    flags = "-np", 1, "-H", f"{hosts.addresses[1]}:1", "--network-interface", "eth0"
+    command = *hosts.login(0), "kvstore-hvd", "launch", *flags, "sh", "-c", "python job.py; exit $?"
+    with Running(*command, cwd=tmp_path, env=hosts.for_horovodrun(tmp_path)) as job:
+        await_ranks(job, tmp_path, 1)
+        login, output = (tmp_path / "ssh").read_text(), ""
+        (tmp_path / "ssh").write_text("#!/bin/sh\nexit 255\n")
+        job.processes()[0].terminate()
+        deadline = time.monotonic() + 60
+        while f"cannot reach the ranks on {hosts.addresses[1]}" not in output:
+            assert time.monotonic() < deadline, output
+            time.sleep(0.1)
+            output += job.new_output()
+        (tmp_path / "ssh").write_text(login)
+        job.processes()[0].terminate()
+        assert "rank 0 has saved" in job.wait(60).check()
+
+
+def test_the_version():
+    assert re.fullmatch(r"kvstore-hvd \d+\.\d+\.\d+\n", run("kvstore-hvd", "--version").check())
+
+
 FAILING = """
 import os, sys, time
 rank, start = int(os.environ.get("HOROVOD_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]), 0

@@ -1,11 +1,13 @@
 """Faults, each in a job of its own, since it ends that job."""
 
 import re
+import sys
+import time
 
 import pytest
 from harness.table import JOBS
 from kit import mlp
-from launch import launch
+from launch import JOB_PATH, MPIRUN, Running, launch, launcher, run
 
 from kvstore_hvd import checkpoint
 
@@ -69,6 +71,83 @@ def test_a_late_rank_is_named_and_then_ends_the_job(way):
 def test_a_frozen_rank_is_named():
     job = train(2, "SIGSTOP", LATER_TIMEOUT="4")
     assert_failed(job, "heard nothing from rank 1")
+
+
+@once
+def test_a_crash_ends_the_job_under_a_launcher_that_lets_the_others_live():
+    """With this flag mpirun behaves as srun does by default."""
+    command = *MPIRUN, "--enable-recovery", "-np", 3, sys.executable, "tests/jobs/training.py"
+    job = run(*command, "SIGSEGV", env={"PYTHONPATH": JOB_PATH, "SLURM_STEP_ID": "0"}, timeout=90)
+    assert not job.survivors
+    for words in ("Segmentation fault", "in go_wrong", "0 has lost rank 1", "2 has lost rank 0"):
+        assert words in job.output, job.output
+
+
+@once
+def test_a_suspended_job_goes_on_and_one_that_holds_the_gil_is_ended(tmp_path):
+    code = """
+import ctypes, os, time, kvstore_hvd
+kv = kvstore_hvd.create()
+kvstore_hvd.create(timeout=3)
+while not kv.allreduce(os.path.exists("resumed")):
+    open("started", "w").close()
+    time.sleep(0.05)
+print("has gone on", flush=True)
+ctypes.PyDLL(None).sleep(1000)
+"""
+    with Running(*launcher(2, "mpirun"), sys.executable, "-c", code, cwd=tmp_path) as running:
+        while running.is_running() and not (tmp_path / "started").exists():
+            time.sleep(0.05)
+        for process in (processes := running.processes()):
+            process.suspend()
+        time.sleep(3.5)
+        for process in processes:
+            process.resume()
+        time.sleep(1)
+        (tmp_path / "resumed").touch()
+        assert_failed(running.wait(60), "has gone on", "3 s in one call that holds Python's GIL")
+
+
+@once
+def test_forks_and_fork_servers_do_not_hang(tmp_path):
+    """With no variable for the threads, a task that limits them is queued after every fork."""
+    (tmp_path / "job.py").write_text("""
+import multiprocessing, os, mxnet as mx, kvstore_hvd
+from kit import Side, mlp, sequence
+if __name__ == "__main__":
+    kv = kvstore_hvd.create()
+    net = (side := Side(kv)).start(sequence(mlp(), kvstore_hvd.nn.SyncBatchNorm(kvstore=kv)))
+    trainer = side.trainer(net)
+    for step in range(3):
+        side.backward(net, step)
+        trainer.step(1)
+        (child := multiprocessing.Process()).start()
+        child.join()
+    if kv.rank == 0:
+        multiprocessing.set_start_method("forkserver", force=True)
+        loader = mx.gluon.data.DataLoader(range(4), 2, num_workers=1)
+        assert len(list(loader)) == 2
+        (worker,) = multiprocessing.active_children()
+        os.system(f"kill {worker.pid}")
+        assert len(list(loader)) == 2 and worker.is_alive()
+        worker.terminate()
+        worker.join()
+""")
+    job = launch(2, tmp_path / "job.py", env={"OMP_NUM_THREADS": ""}, timeout=90)
+    job.check()
+    assert not job.survivors
+
+
+@once
+def test_an_mpi_without_threads_is_refused():
+    code = """
+import mpi4py
+mpi4py.rc.thread_level = "single"
+from mpi4py import MPI
+import kvstore_hvd
+kvstore_hvd.create()
+"""
+    assert_failed(launch(2, "-c", code, timeout=60), "RuntimeError: .* MPI_THREAD_MULTIPLE")
 
 
 @once

@@ -56,12 +56,15 @@ extern "C" void kvstore_hvd_die_of_crashes(void* function_of_mxnet) {
     if (known && owner.dli_fbase == mxnet.dli_fbase) signal(number, SIG_DFL);
   }
   // A handler of the script's, such as faulthandler's, still passes the signal on to MXNet's. In
-  // that exit() the signal is blocked, and this runs before the engine is destroyed.
-  atexit([] {
+  // that exit() this signal alone is blocked, and this runs before the engine is destroyed.
+  const auto if_crashed = [](int status, void*) {
     sigset_t blocked;
     pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
+    int count = 0, crash = 0;
     for (const int number : kCrashes) {
-      if (sigismember(&blocked, number)) die_of(number);
+      if (sigismember(&blocked, number)) ++count, crash = number;
     }
-  });
+    if (status != 0 && count == 1) die_of(crash);
+  };
+  on_exit(if_crashed, nullptr);
 }

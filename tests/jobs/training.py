@@ -1,5 +1,6 @@
 """A job that trains, and goes wrong in the way that its first argument names."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -38,6 +39,11 @@ def go_wrong():
         trainer.step(1)
     if fault in ("SIGKILL", "SIGINT", "SIGSTOP"):
         os.kill(os.getpid(), getattr(signal, fault))
+    if fault == "SIGSEGV":
+        queued = mx.nd.ones((300, 300))
+        for _ in range(40):
+            queued = mx.nd.dot(queued, queued) / 300
+        ctypes.string_at(0)
     if fault == "early exit":
         sys.exit(0)
     if fault == "stall":
