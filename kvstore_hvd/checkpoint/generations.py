@@ -68,7 +68,9 @@ def publish(path: Path, content: dict[str, Any], keep: int | None) -> None:
         content["kept"] = sound[: keep - 1]
         _copy_manifest(path, content)
     _flush_folder(path / generation)
-    with files.replacing(path / manifest.NAME, draft_of(path, generation).open("r+b")) as draft:
+    with files.replacing(
+        path / manifest.NAME, files.open_private(draft_of(path, generation), "r+b")
+    ) as draft:
         draft.write(manifest.encode(content))
     _flush_folder(path)
     _sweep(path, previous["generation"] if previous else None)
