@@ -10,6 +10,7 @@ from mxnet.context import Context
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
+from kvstore_hvd.mxcompat.autograd import untracked
 from kvstore_hvd.mxcompat.parameters import GRAD, PartialParameter, attach_grads
 
 
@@ -48,6 +49,11 @@ class RowsParameter(PartialParameter):
 
     def reset_device(self, device: Context | Sequence[Context] | None) -> None:
         self.reset_ctx(device)
+
+    @untracked()
+    def _reduce(self) -> NDArray:
+        """Gluon's own would ask `data`, which is not an array here."""
+        return self._gather_whole(self.list_data()[0])
 
     def _init_impl(self, data: NDArray, contexts: Sequence[Context]) -> None:
         drawn, self._drawn = self._drawn, None

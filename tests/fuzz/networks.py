@@ -216,7 +216,7 @@ def own_rows(kv):
     """Those of a sharded table that this rank holds."""
     probe = nn.ShardedEmbedding(WORDS, 1, kvstore=kv)
     probe.initialize(mx.init.Constant(np.arange(WORDS)[:, None].tolist()))
-    return probe.weight.data().asnumpy().ravel().astype(int)
+    return probe.weight.list_data()[0].asnumpy().ravel().astype(int)
 
 
 def squared_error(found, wanted):

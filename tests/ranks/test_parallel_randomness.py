@@ -181,6 +181,7 @@ def test_a_repeated_pass_equals_the_first_and_leaves_no_trace():
     net = chain(gluon.nn.BatchNorm(in_channels=4), gluon.nn.Dropout(0.5), lstm, Noisy())
     net.initialize()
     x, found = array(np.random.default_rng(0).normal(size=(8, 4, 4))), []
+    net(x)  # MXNet 2.0 always defers the weights of a recurrent layer
     for repeats in (True, False):
         seed(1)
         net[3].calls, net[3].own = 0, np.random.default_rng(0)

@@ -163,20 +163,25 @@ def test_a_later_pass_replaces_an_earlier_one_on_any_rank(kv):
     compare(kv, scenario)
 
 
-def test_clipping(kv):
+@pytest.mark.parametrize("how", ["ours", "Gluon's", "Gluon's, before the sum"])
+def test_clipping(kv, how):
     def scenario(side):
         net, trainer = start(side, "sgd")
         backward(side, net, 0)
-        trainer.allreduce_grads()
+        if "before" not in how:
+            trainer.allreduce_grads()
         if side.alone:
             gradients = [one.grad() for one in net.collect_params().values()]
             norm = np.sqrt(sum(np.square(one.asnumpy()).sum() for one in gradients))
             for gradient in gradients:
                 gradient *= 0.5 / norm
-        else:
+        elif how == "ours":
             norm = nn.clip_global_norm(net, 0.5)
+        else:
+            gradients = [one.grad() for one in net.collect_params().values()]
+            norm = gluon.utils.clip_global_norm(gradients, 0.5)
         assert norm > 1
-        trainer.update(1)
+        (trainer.step if "before" in how else trainer.update)(1)
         return {**weights(net), "norm": np.array(norm)}
 
     compare(kv, scenario)
@@ -218,7 +223,58 @@ def test_one_rank_evaluates_and_saves_while_the_others_wait(kv, folder):
     for layer in (plain, fresh):
         layer.load_parameters(str(folder / "table"))
         assert_array_equal(layer(array(range(ROWS))).asnumpy(), VALUES)
-    assert abs(len(fresh.weight.data()) - ROWS / kv.num_workers) < 1
+    assert abs(len(fresh.weight.list_data()[0]) - ROWS / kv.num_workers) < 1
+
+
+@pytest.mark.parametrize("mode", ["numpy_mode"] if MXNET_2 else ["legacy_mode", "numpy_mode"])
+def test_data_has_the_rows_of_the_whole_table(kv, mode, request):
+    request.getfixturevalue(mode)
+    table, expected = known_table(kv), VALUES.copy()
+    for data, convert in ((table.weight.data(), array), (expected, np.array)):
+        data[0] = 0
+        data[-1, 1] = 7
+        data[2:9:3] = convert(np.arange(WIDTH))
+        data[convert([11, 4], "int32")] = convert([[1.0] * WIDTH, [2.0] * WIDTH])
+        data[5] *= 3
+        data[6][1:] = 4
+        data[7] = data[8] + data[9]
+        data *= 0.5
+    data = table.weight.data()
+    assert data.shape == (ROWS, WIDTH)
+    assert_array_equal(table(array(range(ROWS))).asnumpy(), expected)
+    assert_array_equal(data.asnumpy(), expected)
+    assert_array_equal(data[[3, 1, 3], :2].asnumpy(), expected[[3, 1, 3], :2])
+    table.weight.set_data(data * 2)
+    assert_array_equal(table.weight.data()[10:].asnumpy(), 2 * expected[10:])
+    table.weight.data()[:] = 1
+    assert (table.weight.data().asnumpy() == 1).all()
+
+
+@pytest.mark.ranks(2, 3)
+def test_a_ranks_rows_are_never_taken_for_the_table(kv):
+    net, trainer = start(Side(kv))
+    backward(Side(kv), net, 0)
+    weight = net.items.weight
+    assert weight.grad().shape == (ROWS, WIDTH)
+    trainer.allreduce_grads()
+    for whole in (weight.data(), weight.grad()):
+        with pytest.raises(AttributeError, match="whose rows lie on"):
+            whole.norm()
+        with pytest.raises(AssertionError, match="whose rows lie on"):
+            mx.nd.norm(whole)
+    with pytest.raises(TypeError, match="summed gradient"):
+        weight.grad()[0] = 0
+    before, gradient = weight.list_grad()[0].asnumpy(), weight.grad()
+    gradient *= 2
+    assert_array_equal(weight.list_grad()[0].asnumpy(), 2 * before)
+    gradient[:] = 0
+    assert not weight.list_grad()[0].asnumpy().any()
+    with pytest.raises(IndexError, match=f"has {ROWS} rows"):
+        weight.data()[ROWS] = 0
+    if kv.rank == 0:
+        weight.data()[3] = 0
+    with pytest.raises(RuntimeError, match="write to it on all ranks"):
+        net.items(array([1]))
 
 
 def test_states_files_resume(kv, folder):

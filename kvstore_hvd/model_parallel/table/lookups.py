@@ -6,6 +6,7 @@ So one that has no ids need not look anything up, and one rank may evaluate whil
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -43,8 +44,11 @@ class Lookups:
         self._group, self._name, self._deal, self._weight = group, name, deal, weight
         self._label = label
         self._asked: Lookup | None = None
-        self.loaded = 0  # a checksum of the whole table, if that was set since the last lookup
+        self.loaded = 0  # a checksum of what has been written to the table since the last lookup
         handshake.offer(group, name, self._serve)
+
+    def note_write(self, what: bytes) -> None:
+        self.loaded = 1 + zlib.crc32(what, self.loaded % 2**32)
 
     def fetch(self, ids: np.ndarray, what: str) -> Lookup:
         self._asked = lookup = _check(ids, self._deal.whole[0])
@@ -88,8 +92,8 @@ class Lookups:
             if loaded != notes[0, 2]:
                 raise RuntimeError(
                     f"Ranks {self._group.ranks[0]} and {rank} have not loaded the same values into "
-                    f"'{self._label}', and each keeps only its own rows. Load or set it on all "
-                    "ranks, once all have finished their lookups, as after kv.barrier()."
+                    f"'{self._label}', and each keeps only its own rows. Load, set or write to it "
+                    "on all ranks, once all have finished their lookups, as after kv.barrier()."
                 )
 
 

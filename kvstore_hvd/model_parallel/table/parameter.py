@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from dataclasses import dataclass
 from typing import Any, cast
@@ -17,6 +18,7 @@ from kvstore_hvd.comm.scratch import HostArray
 from kvstore_hvd.data_parallel.drift import fingerprint
 from kvstore_hvd.model_parallel import drawing
 from kvstore_hvd.model_parallel.table.lookups import Lookup, Lookups
+from kvstore_hvd.model_parallel.table.views import SummedGradient, WholeTable
 from kvstore_hvd.mxcompat.parameters import Init
 from kvstore_hvd.mxcompat.tables import RowsParameter
 from kvstore_hvd.params.outbox import Outbox
@@ -58,23 +60,32 @@ class TableParameter(RowsParameter):
         super().list_data()  # a use, before which a Trainer may have weights to spread
         return self._lookups.fetch(ids, "a lookup in")
 
-    def data(self, *args: Any, **kwargs: Any) -> NDArray:
+    def data(self, *args: Any, **kwargs: Any) -> Any:
+        """Stands for the whole table. `list_data` has this rank's rows."""
         self._refuse_recording()
-        return super().data(*args, **kwargs)
+        own = super().data(*args, **kwargs)
+        if self._group.size == 1:
+            return own
+        whole = functools.partial(mxcompat.saved_value, self)
+        return WholeTable(self.name, own, self._deal, self._lookups, whole)
 
     def list_data(self) -> list[NDArray]:
         self._refuse_recording()
         return super().list_data()
 
-    def grad(self, *args: Any, **kwargs: Any) -> NDArray:
-        return self._unsent_or(super().grad(*args, **kwargs))
+    def grad(self, *args: Any, **kwargs: Any) -> Any:
+        summed = super().grad(*args, **kwargs)
+        found = self._unsent_or(summed)
+        if found is summed and self._group.size > 1:
+            return SummedGradient(self, summed, self._deal)
+        return found
 
     def list_grad(self) -> list[NDArray]:
         return list(map(self._unsent_or, super().list_grad()))
 
     def zero_grad(self) -> None:
         if mxcompat.grads_of(self):
-            gradient = self.grad()
+            (gradient,) = self.list_grad()
             mx.nd.zeros_like(gradient, out=gradient)
 
     @property
@@ -104,7 +115,10 @@ class TableParameter(RowsParameter):
     @mxcompat.untracked()
     def _unsent_or(self, summed: NDArray) -> NDArray:
         unsent = self.outbox.show() if self.outbox else None
-        return summed if unsent is None else unsent
+        if unsent is None:
+            return summed
+        vars(unsent)["gradient_of"] = self  # for clipping
+        return unsent
 
     @mxcompat.untracked()
     def _has_new_gradient(self) -> None:
