@@ -177,6 +177,15 @@ class ModuleReplica(Replica):
             weights.note_edit(param.state)
             param.weight()
 
+    def _finish_reduce(self, outcome: handshake.Outcome, scatter: bool, following: bool) -> None:
+        """A Module scales for a whole batch even if it gets a smaller one, so in this mean the
+        ranks that have no data count too."""
+        own = self.optimizer.rescale_grad
+        super()._finish_reduce(outcome, scatter, following)
+        if outcome.leader is not None:
+            (total,) = self.group.sum_numbers([1 / own if own else np.inf], f"{self.name}.scale")
+            self.optimizer.rescale_grad = self.group.size / float(total)
+
     def states_loaded(self) -> None:
         # A file from one of MXNet's own stores is keyed by name.
         keys = {name: param.key for name, param in self.by_name.items()}

@@ -73,10 +73,9 @@ def test_fit_with_a_fixed_parameter(kv, named, devices):
 class Batches(mx.io.DataIter):
     """Rank r has `lengths[r]` batches. One process has those of each step, joined."""
 
-    provide_data, provide_label = [("data", (4, 5))], [("label", (4, 1))]
-
     def __init__(self, side, lengths):
-        self.side, self.lengths, self.module = side, lengths, None
+        self.side, self.lengths, size = side, lengths, 4 * len(side.ranks)
+        self.provide_data, self.provide_label = [("data", (size, 5))], [("label", (size, 1))]
 
     def __iter__(self):
         for turn in range(max(self.lengths[rank] for rank in self.side.ranks)):
@@ -96,17 +95,9 @@ def test_fit_trains_on_all_batches_and_reports_all_ranks(kv, bucketing, lengths)
         log.addFilter(lambda line: figures.extend(line.args[2:]))
         described = regression(mx.sym.var("data")), ["data"], ["label"]
         if bucketing:
-            module = mx.mod.BucketingModule(lambda _: described, 4, log)
+            module = mx.mod.BucketingModule(lambda _: described, 4 * len(side.ranks), log)
         else:
             module = mx.mod.Module(*described, log)
-        optimizer = mx.optimizer.SGD(**SETTINGS, rescale_grad=1 / (4 if side.alone else 12))
-
-        def update(stock=module.update):
-            optimizer.rescale_grad = 1 / len(module.get_outputs()[0])
-            stock()
-
-        if side.alone:
-            module.update = update
         mx.random.seed(side.ranks[0])
         module.fit(
             Batches(side, lengths),
@@ -114,7 +105,7 @@ def test_fit_trains_on_all_batches_and_reports_all_ranks(kv, bucketing, lengths)
             ["mse", "loss"],
             batch_end_callback=mx.callback.log_train_metric(2, auto_reset=True),
             kvstore=None if side.alone else kv,
-            optimizer=optimizer,
+            optimizer_params=SETTINGS,
             initializer=mx.init.Xavier(),
             num_epoch=2,
         )
@@ -147,7 +138,6 @@ def test_a_speedometer_on_one_rank_shows_all_ranks(kv, caplog):
             eval_metric=["mse", "loss"],
             batch_end_callback=mx.callback.Speedometer(4, 2) if kv.rank == 0 else None,
             kvstore=None if side.alone else kv,
-            optimizer_params={"rescale_grad": 1 / 12},
             initializer=mx.init.Xavier(),
             num_epoch=2,
         )
