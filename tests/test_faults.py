@@ -112,9 +112,12 @@ ctypes.PyDLL(None).sleep(1000)
 def test_forks_and_fork_servers_do_not_hang(tmp_path):
     """With no variable for the threads, a task that limits them is queued after every fork."""
     (tmp_path / "job.py").write_text("""
-import multiprocessing, os, mxnet as mx, kvstore_hvd
+import faulthandler, multiprocessing, os
+os.environ.pop("OMP_NUM_THREADS", None)
+import mxnet as mx, kvstore_hvd
 from kit import Side, mlp, sequence
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(60, exit=True)
     kv = kvstore_hvd.create()
     net = (side := Side(kv)).start(sequence(mlp(), kvstore_hvd.nn.SyncBatchNorm(kvstore=kv)))
     trainer = side.trainer(net)
@@ -130,10 +133,10 @@ if __name__ == "__main__":
         (worker,) = multiprocessing.active_children()
         os.system(f"kill {worker.pid}")
         assert len(list(loader)) == 2 and worker.is_alive()
-        worker.terminate()
-        worker.join()
+        loader._worker_pool.terminate()
+        assert not worker.is_alive()
 """)
-    job = launch(2, tmp_path / "job.py", env={"OMP_NUM_THREADS": ""}, timeout=90)
+    job = launch(2, tmp_path / "job.py", timeout=90)
     job.check()
     assert not job.survivors
 

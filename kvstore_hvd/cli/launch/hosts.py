@@ -65,11 +65,10 @@ def from_file(entries: list[Entry], per_host: int | None, ranks: int) -> dict[st
 
 def from_script(entries: list[Entry], per_host: int | None) -> dict[str, int]:
     """As for horovodrun, a host whose slots are known counts once, however often it is printed."""
-    counted: dict[str, Entry] = {}
-    uncounted = []
-    for host, slots in entries:
+    counted: dict[object, Entry] = {}
+    for line, (host, slots) in enumerate(entries):
         if slots is None and not per_host:
-            uncounted.append(Entry(host, 1))
+            counted[line] = Entry(host, 1)
         else:
             counted[host.lower()] = Entry(host, per_host if slots is None else slots)
-    return add_up([*counted.values(), *uncounted])
+    return add_up(counted.values())
