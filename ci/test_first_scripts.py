@@ -5,7 +5,7 @@ import re
 import mxnet as mx
 import numpy as np
 import pytest
-from launch import ROOT, run
+from launch import LOCAL_MPIRUN, ROOT, run
 from ranks.test_docs import SAMPLE
 
 
@@ -45,3 +45,12 @@ def test_the_tutorial_goes_on_where_it_was_stopped(tmp_path):
     net = mx.gluon.nn.Dense(4)
     net.load_parameters(str(tmp_path / "model.params"))
     assert net.weight.data().asnumpy().argmax(1).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.once
+def test_a_write_on_one_rank_fails_the_readmes_job(tmp_path):
+    """Only the check at the job's end can see it, among all the other exit handlers."""
+    (tmp_path / "train.py").write_text(samples("README.md")[0] + "net.bias.data()[:] += kv.rank\n")
+    job = run(*LOCAL_MPIRUN, "-np", 2, "python", "train.py", cwd=tmp_path, bare=True)
+    assert job.status != 0
+    assert "The replicas have drifted apart" in job.output

@@ -53,7 +53,7 @@ class _Watched:
 
 
 _ledger: dict[tuple[Ranks, Hashable], _Entry] = {}
-_watched: weakref.WeakKeyDictionary[object, tuple[_Watched, weakref.finalize]]
+_watched: weakref.WeakKeyDictionary[object, tuple[_Watched, weakref.ref[object]]]
 _watched = weakref.WeakKeyDictionary()
 
 
@@ -65,14 +65,14 @@ def watch(owner: object, ranks: Ranks, key: int, label: str, array: NDArray) -> 
     release(owner)
     if len(ranks) > 1:
         watched = _Watched(ranks, (key, array.shape), label, array)
-        _watched[owner] = watched, weakref.finalize(owner, watched.enter_in_ledger)
-        _watched[owner][1].atexit = False
+        # weakref.finalize does nothing once its own exit handler has run, which may be before ours.
+        _watched[owner] = watched, weakref.ref(owner, lambda _: watched.enter_in_ledger())
 
 
 def release(owner: object) -> None:
     """From here on the ranks may differ, as when each goes on training by itself."""
     if owner in _watched:
-        _watched.pop(owner)[1]()
+        _watched.pop(owner)[0].enter_in_ledger()
 
 
 @mxcompat.untracked()
@@ -152,7 +152,7 @@ class DriftCheck:
         for param, found in zip(arrays, zip(*everyones)):
             if text := _difference(param.label, dict(zip(self._group.ranks, found))):
                 for told in (one.state for one in arrays if one.state in _watched):
-                    _watched.pop(told)[1].detach()  # a script that goes on need not hear it twice
+                    del _watched[told]  # a script that goes on need not hear it twice
                 raise RuntimeError(f"{when} {text}. {_ADVICE}")
 
 

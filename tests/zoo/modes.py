@@ -122,6 +122,8 @@ class Symbolic(Run):
             outputs = models.as_list(self.net(*map(mx.sym.var, names)))
         # A Module takes only outputs with a batch axis, which a detector's anchors lack.
         symbol = mx.sym.Group(outputs[:2] if self.model.kind == "detector" else outputs)
+        used = set(symbol.list_inputs())
+        self.parameters = {name: one for name, one in self.parameters.items() if one.name in used}
         values = {one.name: one.data() for one in self.parameters.values()}
         fixed = [one.name for one in self.parameters.values() if one.grad_req == "null"]
         fixed = [name for name in fixed if name in symbol.list_arguments()]

@@ -3,6 +3,7 @@
 Rank 0 prints a line for each trial that has passed. A failure ends the job.
 """
 
+import gc
 import json
 import shutil
 import sys
@@ -65,8 +66,8 @@ def train(trial, folder, kv):
     exact += steps[1].check(weights, "After the second step")
     # A Pipeline's statistics see all microbatches.
     if not trial.staged:
-        for name, one in own_statistics.items():
-            exact.append(reference.check_near(statistics[name], one, name))
+        for name, one in statistics.items():
+            exact.append(reference.check_near(one, own_statistics[name], name))
     # A detector's symbol is that for training.
     if not trial.staged and (trial.mode, trial.model.kind) != ("module", "detector"):
         for index, one in enumerate(predicted):
@@ -106,6 +107,7 @@ def main(phase, folder, *names):
     for name in names:
         start = time.monotonic()
         verdict = {"train": train, "resume": resume}[phase](TRIALS[name], Path(folder), kv)
+        gc.collect()  # the next trial is not to meet this one's model
         kv.barrier()
         if kv.rank == 0:
             print(
