@@ -529,10 +529,14 @@ class Interpreter:
     def save(self, what, **options):
         if not self.shapes_known or (what != "states" and not self.replicas_agree):
             return
+        if what == "checkpoint":  # MXNet's files hold no gradients, so `stop` tests those
+            if self.fresh & set(self.current.names):
+                return
+            self.zero_grad()
         self.saved, trainer = (what, self.current), self.current.trainer
         if what == "checkpoint" and self.kv:
-            world = self.all_ranks()
-            checkpoint.save(self.folder / what, self.whole, trainer, kvstore=world, **options)
+            folder = self.folder_of(self.current)
+            checkpoint.save(folder, self.whole, trainer, kvstore=self.all_ranks(), **options)
             return
         if what != "states":
             self.net.save_parameters(self.own_file("parameters"))
@@ -549,14 +553,27 @@ class Interpreter:
                 training.recipe = {**training.recipe, "sharded": not training.recipe["sharded"]}
                 self.renew(training)
             self.current, training.has_state = training, True
+        if what == "checkpoint":
+            self.zero_grad()
+            for account in (self.fresh, self.everywhere, self.summed):
+                account.difference_update(training.names)
+            for name in [] if self.kv else training.names:
+                for data in self.parameters[name]._data:
+                    data._fresh_grad = False
         if what == "checkpoint" and self.kv:
-            world = self.all_ranks()
-            checkpoint.load(self.folder / what, self.whole, training.trainer, kvstore=world)
+            multipliers = {one: (one.lr_mult, one.wd_mult) for one in self.parameters.values()}
+            folder = self.folder_of(training)
+            checkpoint.load(folder, self.whole, training.trainer, kvstore=self.all_ranks())
+            for parameter, values in multipliers.items():  # as MXNet's files leave them
+                parameter.lr_mult, parameter.wd_mult = values
             return
         if what != "states":
             self.net.load_parameters(self.own_file("parameters"), self.devices())
         if what != "parameters":
             training.trainer.load_states(self.own_file("states"))
+
+    def folder_of(self, training):
+        return self.folder / f"checkpoint{self.trainings.index(training)}"
 
     def stop(self, background):
         """Saves a checkpoint, makes everything anew as a restarted script would, and loads it."""
