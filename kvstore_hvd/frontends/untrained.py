@@ -5,6 +5,7 @@ Initializers draw alike, so that takes seeds, files or values that the script ha
 
 from __future__ import annotations
 
+import gc
 import itertools
 import re
 import weakref
@@ -39,35 +40,53 @@ class UntrainedCheck:
     def __init__(self, group: Group, name: str) -> None:
         self._group, self._service = group, f"{name}.untrained"
         self._checks_left = _MOST_CHECKS if group.size > 1 else 0
+        self._checking = weakref.WeakSet[Parameter]()
         handshake.offer(group, self._service, self._serve)
         share_early_draws(group)
 
     def before_step(self) -> None:
         if not (_unchecked and self._checks_left):
             return
-        untrained = [p for p in _unchecked.values() if not mxcompat.has_trainer(p)]
+        self._checking.update(p for p in _unchecked.values() if not mxcompat.has_trainer(p))
         _unchecked.clear()
+        try:
+            if found := self._fingerprints():
+                self._checks_left -= 1
+                what = "the check of untrained weights"
+                handshake.request(self._group, what, self._service, found)
+        finally:
+            self._checking.clear()
+
+    def _fingerprints(self) -> handshake.Facts:
         found: dict[str, dict[int, str]] = {}
-        for parameter in filter(mxcompat.data_of, untrained):
+        for parameter in filter(mxcompat.data_of, self._checking):
             # Automatic prefixes may differ between the ranks.
             kind = f"{re.sub('[0-9]+', '', parameter.name)} {parameter.shape}"
             value = mxcompat.legacy(mxcompat.data_of(parameter)[0])
             found.setdefault(kind, {})[fingerprint(value)] = parameter.name
-        if found:
-            self._checks_left -= 1
-            handshake.request(self._group, "the check of untrained weights", self._service, found)
+        return found
 
     def _serve(self, requests: dict[int, handshake.Facts]) -> None:
-        first, *others = requests.items()
-        for (rank, found), (kind, ours) in itertools.product(others, first[1].items()):
+        if not self._difference(requests):
+            return
+        gc.collect()  # a model that the script has dropped does no harm
+        everyones = self._group.gather_objects(self._fingerprints())
+        if difference := self._difference({rank: everyones[rank] for rank in requests}):
+            raise ValueError(
+                f"{difference}, so they would train different models. Call "
+                "kvstore_hvd.broadcast_parameters(net, kv) after initialising or loading it. "
+                "If each rank is meant to have its own, give it to a Trainer with kvstore=None."
+            )
+
+    def _difference(self, fingerprints: dict[int, handshake.Facts]) -> str | None:
+        (first_rank, first), *others = fingerprints.items()
+        for (rank, found), (kind, ours) in itertools.product(others, first.items()):
             # One rank may have a model more, as for validation.
             theirs = found.get(kind) or ours
             odd = ours.keys() - theirs.keys()
             if odd and theirs.keys() - ours.keys():
-                ranks = self._group.ranks[first[0]], self._group.ranks[rank]
-                raise ValueError(
+                return (
                     f"No Trainer holds the parameter '{ours[odd.pop()]}', and it differs between "
-                    f"ranks {ranks[0]} and {ranks[1]}, so they would train different models. Call "
-                    "kvstore_hvd.broadcast_parameters(net, kv) after initialising or loading it. "
-                    "If each rank is meant to have its own, give it to a Trainer with kvstore=None."
+                    f"ranks {self._group.ranks[first_rank]} and {self._group.ranks[rank]}"
                 )
+        return None

@@ -10,7 +10,7 @@ from mxnet.gluon import Parameter
 from mxnet.initializer import Initializer
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import mxcompat
+from kvstore_hvd import mxcompat, randomness
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.arrays import dtype_name
 from kvstore_hvd.comm.coalesced import broadcast_arrays
@@ -188,8 +188,8 @@ class _RootsInitializer(Initializer):
         for rank, other in requests.items():
             handshake.check_same(what, group.ranks[first], wanted, group.ranks[rank], other)
         value = mx.nd.zeros(wanted["the shape"], mx.cpu(), wanted["the dtype"])
-        if group.rank == self._root:
-            description = mx.init.InitDesc(self._name, {"__init__": self._init})
+        description = mx.init.InitDesc(self._name, {"__init__": self._init})
+        with randomness.initializing():  # on all ranks, so that they draw later weights alike
             mx.init.create(self.default)(description, mxcompat.in_gluon_class(value))
         broadcast_arrays(group, "parameters", [value], [self._root])
         self._value = value

@@ -106,6 +106,16 @@ def test_an_edit_on_one_rank_that_leaves_the_gradients_right(kv, moment):
     compare(kv, scenario)
 
 
+def test_a_dropped_model_may_have_differed(kv):
+    side = Side(kv)
+    net, dropped = side.start(mlp()), [side.start(mlp(), seed=1)]
+    trainer = side.trainer(net)
+    dropped[0](side.batch(0)[0])
+    dropped.append(dropped)  # so that only the garbage collector can free it
+    del dropped
+    assert_identical(kv, side.train(net, trainer, 1))
+
+
 @pytest.mark.parametrize("recorded", [False, True])
 @pytest.mark.parametrize("same", [False, True])
 def test_a_body_that_no_trainer_holds(kv, recorded, same):
