@@ -60,7 +60,9 @@ class SplitCheck:
         """A schedule reads the highest count of any tensor. A stage knows that only for as long as
         its own highest count has risen in every step."""
         if optimizer.num_update == self._updates_before:
-            self._lags = True
+            # A pass reaches all stages. So if one that trains has no new gradient, none has.
+            trains = any(one.grad_req != "null" for one in optimizer.param_dict.values())
+            self._lags |= bool(self._params) or not trains
         elif self._lags and self._staged and optimizer.lr_scheduler is not None:
             raise ValueError(
                 "This stage of the Pipeline has sat out some steps, so its lr_scheduler is behind "

@@ -200,7 +200,13 @@ def test_a_stage_whose_schedule_has_fallen_behind_is_refused(kv):
     settings = {"lr_scheduler": mx.lr_scheduler.FactorScheduler(1, 0.5)}
     trainer = gluon.Trainer(model.collect_params(), "sgd", settings, store)
     step(model, trainer)
-    trainer.step(4, ignore_stale_grad=True)
+    trainer.step(4, ignore_stale_grad=True)  # no stage has a new gradient, so none falls behind
+    step(model, trainer)
+    for parameter in model.collect_params().values():
+        parameter.grad_req = "null"
+    trainer.step(4)
+    for parameter in model.collect_params().values():
+        parameter.grad_req = "write"
     with pytest.raises(ValueError, match="has sat out some steps"):
         step(model, trainer)
 
