@@ -12,6 +12,7 @@ __all__ = [
     "create",
     "join",
     "nn",
+    "own_shard",
     "preempted",
     "reduce_metric",
     "shard_parameters",
@@ -38,6 +39,7 @@ else:
     from kvstore_hvd.model_parallel.broadcast import broadcast_parameters
     from kvstore_hvd.model_parallel.mesh import Mesh
     from kvstore_hvd.model_parallel.pipeline.pipeline import Pipeline
+    from kvstore_hvd.model_parallel.sharded.parameter import own_shard
     from kvstore_hvd.model_parallel.sharded.shard import shard_parameters
     from kvstore_hvd.store import Horovod, create
     from kvstore_hvd.training import estimator as _estimator

@@ -77,6 +77,8 @@ def factor_name(name: str, parameter: Parameter) -> str:
 
 
 def _weight(parameter: Parameter) -> NDArray:
+    if pager := placement_of(parameter).pager:
+        pager.write_back()
     if mxcompat.stype_of(parameter) == "default":
         return mxcompat.legacy(mxcompat.data_of(parameter)[0])
     # MXNet's own way to a sparse weight's rows gives float32, whatever its type.

@@ -14,6 +14,7 @@ from kvstore_hvd.native.packing import FreshFlags
 from kvstore_hvd.options import Options
 from kvstore_hvd.params.outbox import Outbox, outboxes
 from kvstore_hvd.params.param import Param
+from kvstore_hvd.params.placement import ShardKeeper
 from kvstore_hvd.params.provenance import Gradient, history, zero
 from kvstore_hvd.params.rows import add_up
 from kvstore_hvd.reduce.buckets import Buckets
@@ -38,6 +39,7 @@ class Gradients:
         self.buckets = Buckets(group, name, options.bucket_bytes, sharded)
         self.trainable: list[Param] = []  # those that we sum
         self.self_summed: list[Param] = []
+        self.pagers: list[ShardKeeper] = []
         self._everything: list[Param] = []
         self._tables: dict[Param, Outbox] = {}
         self.flags = FreshFlags([])
@@ -54,6 +56,7 @@ class Gradients:
         self.trainable = [param for param in trainable if not param.sums_itself]
         self.self_summed = [param for param in trainable if param.sums_itself]
         self._everything = trainable if self.self_summed else self.trainable
+        self.pagers = list(dict.fromkeys(filter(None, (p.placement.pager for p in trainable))))
         found = {
             p: outboxes.get(mxcompat.storage_id(p.grads()[0].handle)) for p in self.self_summed
         }
@@ -165,13 +168,15 @@ class Gradients:
         self._note_sums([param.state.gradients for param in chosen.values()])
 
     def check_joinable(self, updates: bool) -> None:
-        """A rank that has left join() still owns rows, but no longer runs the script's lines."""
-        for param, outbox in self._tables.items() if self._group.size > 1 else ():
-            if outbox.adds or not updates:
+        """A rank that has left join() still owns rows or shards, but no longer runs the script."""
+        for param in self.self_summed if self._group.size > 1 else ():
+            if param.state.gradients[0].adds or not updates:
                 raise ValueError(
-                    f"Inside join(), a rank without data could not zero or edit the gradient of "
-                    f"its rows of '{param.label}'. Train a ShardedEmbedding there by step() alone, "
-                    'with grad_req="write", or even out the batches by DistributedSampler.'
+                    f"Inside join(), a rank without data could not zero or edit its part of the "
+                    f"gradient of '{param.label}'. Train a ShardedEmbedding or sharded weights "
+                    "there "
+                    'by step() alone, with grad_req="write", or even out the batches by '
+                    "DistributedSampler."
                 )
 
     def sum_tables(self, following: bool) -> None:

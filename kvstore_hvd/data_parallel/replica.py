@@ -182,10 +182,10 @@ class Replica:
             return
         params = self.gradients.due(self._due, ignore_stale)
         self.gradients.mark_used()
-        self.update.apply(params)
-        if self.gradients.self_summed:
-            for param in set(self.gradients.self_summed).intersection(params):
-                param.state.updates += 1
+        with contextlib.ExitStack() as stack:
+            for pager in self.gradients.pagers:
+                stack.enter_context(pager.changing())
+            self.update.apply(params)
         self.gradients.dense.finish()
         if span:
             span.end(params[0].arrays()[0] if params else None)

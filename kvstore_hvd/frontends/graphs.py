@@ -19,6 +19,7 @@ from kvstore_hvd import mxcompat
 from kvstore_hvd.frontends.gluon_param import Communicates
 from kvstore_hvd.frontends.wrapping import Method, wrap
 from kvstore_hvd.mxcompat import blocks, methods
+from kvstore_hvd.mxcompat.block_classes import classes_with
 
 _FIRST_INPUTS = "_horovod_first_inputs"  # on a block that runs imperatively though hybridized
 _exporting = contextvars.ContextVar("exporting", default=False)
@@ -48,23 +49,22 @@ def hold_back(block: HybridBlock, inputs: tuple[Any, ...]) -> None:
 
 
 def install() -> None:
-    # MXNet's use_np gives a class its own copy of every method that it inherits.
-    classes = [HybridBlock]
-    for kind in classes:
-        classes += kind.__subclasses__()
-        for name, hook in ((methods.CALL_GRAPH, _call_graph), ("export", _export)):
-            if name in vars(kind):
-                wrap(kind, name)(hook)
+    for name, hook in ((methods.CALL_GRAPH, _call_graph), ("export", _export)):
+        for kind in classes_with(name):
+            wrap(kind, name)(hook)
 
 
 def _call_graph(original: Method, block: HybridBlock, *inputs: Any) -> Any:
-    if blocks.is_compiled(block) or _compiles(block, inputs):
+    if compiles(block, inputs):
         return original(block, *inputs)
     hold_back(block, inputs)
     return blocks.resume_imperatively(block, inputs)
 
 
-def _compiles(block: HybridBlock, inputs: tuple[Any, ...]) -> bool:
+def compiles(block: HybridBlock, inputs: tuple[Any, ...]) -> bool:
+    """Makes the block's graph, unless it has one or cannot have one."""
+    if blocks.is_compiled(block):
+        return True
     family: list[Block] = []
     block.apply(family.append)
     if any(isinstance(member, Communicates) for member in family):

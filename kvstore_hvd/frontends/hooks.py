@@ -7,6 +7,7 @@ Each wrapper calls the original unless the object trains on a Horovod store.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -38,7 +39,7 @@ from kvstore_hvd.frontends import (
 from kvstore_hvd.frontends.trainer import TrainerReplica
 from kvstore_hvd.frontends.wrapping import Method, divert, wrap
 from kvstore_hvd.mxcompat import methods, trainers
-from kvstore_hvd.mxcompat.c_api import LIB
+from kvstore_hvd.mxcompat.c_api import LIB, check_call
 from kvstore_hvd.mxcompat.parameters import DATA, GRAD
 from kvstore_hvd.native import embedding
 from kvstore_hvd.optim import adamw, hidden_states, settings
@@ -49,8 +50,8 @@ from kvstore_hvd.params.rows import pull_rows
 from kvstore_hvd.plans.stalls import Ranks
 from kvstore_hvd.store import keys
 
-# What a backward pass may be waiting for, once MXNet has queued it.
-on_backward_queued: list[Callable[[], None]] = []
+# Each is given a backward pass's heads, and whether it writes to the variables' gradients.
+around_backward: list[Callable[[Iterable[int], bool], contextlib.AbstractContextManager[None]]] = []
 
 
 def install() -> None:
@@ -239,9 +240,14 @@ def _hook_backward() -> None:
             history.before_backward(heads)
         if outbox.outboxes:
             outbox.before_backward()
-        status = mxcompat.BACKWARD(count, heads, head_gradients, variables, *rest)
-        for serve in on_backward_queued:
-            serve()
+        if around_backward:
+            with contextlib.ExitStack() as stack:
+                for context in around_backward:
+                    stack.enter_context(context(heads, not variables))
+                status = mxcompat.BACKWARD(count, heads, head_gradients, variables, *rest)
+                check_call(status)  # before our own calls can replace MXNet's message
+        else:
+            status = mxcompat.BACKWARD(count, heads, head_gradients, variables, *rest)
         if outbox.outboxes and not status:
             outbox.after_backward()
         return status

@@ -5,6 +5,7 @@ from kvstore_hvd.mxcompat.arrays import (
     legacy,
     like,
     load_arrays,
+    shares_memory,
     storage_id,
 )
 from kvstore_hvd.mxcompat.autograd import (

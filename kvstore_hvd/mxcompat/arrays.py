@@ -7,6 +7,12 @@ import ctypes
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
+# Every view of an array comes from one of these, if a class has it.
+VIEW_METHODS = (
+    *("__getitem__", "_at", "_slice", "reshape", "reshape_view"),
+    *("detach", "as_nd_ndarray", "as_np_ndarray"),
+)
+
 
 def legacy(array: NDArray) -> NDArray:
     """The same memory as an `mx.nd` array, the only class used inside the plugin."""
@@ -29,6 +35,10 @@ def load_arrays(path: str) -> dict[str, NDArray]:
 def storage_id(handle: ctypes.c_void_p) -> int:
     """The same for all arrays that share memory: an NDArray's first member points to its chunk."""
     return ctypes.c_void_p.from_address(handle.value or 0).value or 0
+
+
+def shares_memory(one: NDArray, other: NDArray) -> bool:
+    return storage_id(one.handle) == storage_id(other.handle)
 
 
 def view(array: NDArray, start: int, stop: int) -> NDArray:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mxnet import gluon
 from mxnet.gluon import Block, HybridBlock, Parameter
 
 from kvstore_hvd.mxcompat.version import MXNET_2
@@ -45,25 +44,9 @@ def descendants(block: Block, name: str = "") -> dict[str, Block]:
     return found
 
 
-def has_hooks(block: Block) -> bool:
-    return bool(block._forward_hooks or block._forward_pre_hooks)
-
-
-def own_attributes(block: Block) -> dict[str, Any]:
-    """Those that a script's class has added to MXNet's."""
-    if type(block).__module__.startswith(("mxnet.", "kvstore_hvd.")):
-        return {}
-    return {name: value for name, value in vars(block).items() if name not in _FIELDS}
-
-
 def attributes(block: Block) -> dict[str, Any]:
     """All but those that every HybridBlock has."""
     return {name: value for name, value in vars(block).items() if name not in _FIELDS}
-
-
-def zero_grad_owner() -> type | None:
-    """The class besides Block whose `zero_grad` goes through `list_grad`."""
-    return None if MXNET_2 else gluon.ParameterDict
 
 
 def operator_settings(layer: Block) -> dict[str, Any]:
@@ -74,15 +57,6 @@ def operator_settings(layer: Block) -> dict[str, Any]:
 def run_imperatively(block: HybridBlock) -> None:
     """Undoes `hybridize` for this block, but not for its children."""
     block._active = False
-
-
-def drop_static_memory(block: Block) -> None:
-    """Such a graph holds on to its parameters' arrays, and to their gradients'."""
-    if isinstance(block, HybridBlock) and any(
-        v for k, v in block._flags if k.startswith("static_")
-    ):
-        block._flags = [(k, v) for k, v in block._flags if not k.startswith("static_")]
-        block._clear_cached_op()
 
 
 def is_hybridized(block: HybridBlock) -> bool:

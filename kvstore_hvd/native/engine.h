@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include <cstdint>
 #include <stdexcept>
 #include <unordered_set>
 #include <vector>
@@ -21,6 +22,8 @@ struct Mxnet {
   int (*set_fresh)(Handle, int);
   int (*from_dlpack)(void* tensor, bool transient, Handle*);
   void (*to_plain_layout)(void* chunk);  // null in a build without MKLDNN
+  int (*create)(const uint32_t* shape, int ndim, int device_type, int device, int delays, int dtype,
+                Handle*);
 };
 
 extern Mxnet engine;

@@ -32,7 +32,6 @@ class ParamState:
     """What we know of a parameter. It belongs to the parameter, so any Trainer can step it."""
 
     def __init__(self) -> None:
-        self.updates = 0  # counted only for a sharded parameter
         self.weights: list[NDArray] = []
         self.gradients: list[Gradient] = []
         # The framework's own holders of those arrays, which it replaces whenever it replaces them.

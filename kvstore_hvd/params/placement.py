@@ -4,10 +4,11 @@ model_parallel/ has the subclasses that cut a tensor, such as `Sliced`.
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
@@ -20,6 +21,14 @@ from kvstore_hvd.plans.deals import Region
 # On the Parameter itself, so that its copies and pickles stay what they are.
 _ATTRIBUTE = "_horovod_placement"
 _placed: weakref.WeakSet[Parameter] = weakref.WeakSet()
+
+
+class ShardKeeper(Protocol):
+    """Has the whole weights that shards have been gathered into."""
+
+    def write_back(self) -> None: ...
+
+    def changing(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class Placement:
     copies: Group | None = None  # those of `pipeline` that hold this same box: a tied weight
     chunks: int = 1  # the number of stages that each rank of `pipeline` holds
     shards: Group | None = None  # each of these keeps a shard of that box, by `shard_parameters`
+    pager: ShardKeeper | None = None  # goes with `shards`
 
     # True for a tensor that is divided among the very ranks that a Trainer sums over. Its own layer
     # brings each rank the summed gradient of its part, so the Trainer only updates that part.

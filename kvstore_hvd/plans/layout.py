@@ -71,3 +71,18 @@ def balance_stages(costs: Sequence[int], stages: int) -> list[int]:
         low, high = (low, middle) if cut(middle)[-1] == len(costs) else (middle + 1, high)
     stops = cut(low)
     return [stop - start for start, stop in zip(stops, stops[1:])]
+
+
+def consecutive_runs(sizes: Sequence[int], limit: int) -> list[Span]:
+    """Cuts the items into runs of about `limit`. An item far below that, such as a bias, stays with
+    the one before it."""
+    runs: list[Span] = []
+    total = 0
+    for index, size in enumerate(sizes):
+        follows_large = size < limit / 64 and total < 2 * sizes[runs[-1][0]] if runs else False
+        if runs and (total + size <= limit or follows_large):
+            runs[-1], total = (runs[-1][0], index + 1), total + size
+        else:
+            runs.append((index, index + 1))
+            total = size
+    return runs

@@ -35,11 +35,11 @@ COLLECTIVES = "test_collectives|test_store.py|test_parallel_meshes|test_parallel
 # Gloo differs from MPI in its collectives, and in how small messages and headers travel.
 TRANSPORT = f"""{COLLECTIVES}|test_sparse|test_compression|test_drift|test_join
 |test_disagreement|test_growth|test_fuzz|test_parallel_pipeline|test_parallel_broadcast
-|test_sharding(?!.*every_built_in)|test_checkpoint.py(?!.*three_steps)"""
+|test_parallel_sharded_uses.*(view|numbers|types)|test_sharding(?!.*every_built_in)|test_checkpoint.py(?!.*three_steps)"""
 # Every other job on several ranks sums its gradients in shared memory.
 BY_HOROVOD = {"KVSTORE_HVD_SHARED_MEMORY": "0"}
 STEPS = """test_trainer|test_kernels|test_sharding|test_gradient_history|test_uneven_data|test_fuzz
-|test_drift|test_states_files|test_checkpoint.py"""
+|test_drift|test_clipping|test_parallel_sharded|test_states_files|test_checkpoint.py"""
 
 JOBS = [
     Row("3 ranks", 3, faults="MPI"),

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import weakref
 
 import mxnet as mx
 import numpy as np
@@ -26,8 +25,7 @@ from mxnet.gluon import nn
 
 import kvstore_hvd
 from kvstore_hvd import checkpoint, mxcompat, shard_parameters
-from kvstore_hvd.model_parallel.sharded import forward
-from kvstore_hvd.model_parallel.sharded.parameter import ShardedParameter
+from kvstore_hvd.model_parallel.sharded import pager
 
 pytestmark = pytest.mark.ranks(2, 3, 4)
 once = pytest.mark.ranks(3)
@@ -43,7 +41,7 @@ class Residual(nn.Block):
 
 
 class Tower(nn.Block):
-    """Each residual block is a unit, and its own code reads two weights."""
+    """It calls one block twice, and its own code reads two weights."""
 
     repeats = 1
 
@@ -65,8 +63,8 @@ class Tower(nn.Block):
 
 
 @pytest.fixture(autouse=True)
-def large_units(monkeypatch):
-    monkeypatch.setattr(forward, "_MOST_OF_A_UNIT", 0.4)
+def short_runs(monkeypatch):
+    monkeypatch.setattr(pager, "RUN_BYTES", 256)
 
 
 def start(side, net, before=True, seed=0):
@@ -97,27 +95,27 @@ def test_training(kv, before, deferred, hybridized):
     compare(kv, scenario, sizes=[4, 1, 3, 2][: kv.num_workers])
 
 
-def test_each_rank_keeps_its_share_and_gathers_little_at_a_time(kv, monkeypatch):
-    side = Side(kv, shape=(12,))
-    net = start(side, sequence(*(nn.Dense(12, "tanh", False, in_units=12) for _ in range(12))))
-    net.hybridize()
-    trainer, alive, most, gather = adam(side, net), [], [0], ShardedParameter.gather
-
-    def counted(self):
-        alive.append(weakref.ref(whole := gather(self)))
-        most[0] = max(most[0], sum(reference() is not None for reference in alive))
-        return whole
-
-    monkeypatch.setattr(ShardedParameter, "gather", counted)
+@once
+@pytest.mark.parametrize("hybridized", [False, True])
+def test_each_rank_keeps_its_share_and_gathers_little_at_a_time(kv, hybridized):
+    width, depth = 1536, 12
+    side = Side(kv, shape=(width,))
+    layers = (nn.Dense(width, "tanh", False, in_units=width) for _ in range(depth))
+    net = start(side, sequence(*layers))
+    net.hybridize(hybridized)
+    trainer, room = adam(side, net), net[0].weight.pager.transport.room
     for step in range(2):
+        mx.nd.waitall()
+        room.take_peak()
         side.backward(net, step)
         trainer.step(1)
-    assert (most[0], len(alive)) == (2, 48)
+    mx.nd.waitall()
+    assert 0 < room.take_peak() < depth * width**2 * 4  # half of all weights and gradients
     states = trainer._horovod_replica.update.state.common()
     for key, one in enumerate(trainer._params):
         held = one._data[0], one._grad[0], *states[key]
-        assert {array.size for array in held} == {144 // kv.num_workers}
-        assert one.shape == (12, 12)
+        assert {array.size for array in held} == {width**2 // kv.num_workers}
+        assert one.shape == (width, width)
 
 
 @once
@@ -267,31 +265,21 @@ def test_what_cannot_work_is_refused(kv):
     side = Side(kv)
     net, x = start(side, mlp()), array(np.ones((2, 5)))
     with pytest.raises(RuntimeError, match="no rank has its whole gradient"):
-        net[0].weight.grad()
-    with pytest.raises(ValueError, match="read-only copy"):
-        net[0].weight.data()[:] = 0
+        net[0].weight.grad().asnumpy()
+    with pytest.raises(RuntimeError, match="no rank has its whole gradient"):
+        net[0].weight.data().grad[0] = 1
     with pytest.raises(TypeError, match="cannot be copied or pickled"):
         copy.deepcopy(net[0].weight)
-    with pytest.raises(RuntimeError, match=r"reading the sharded parameter '0\.weight'"):
-        net[0].weight.data() if kv.rank == 0 else kv.barrier()
-    with pytest.raises(RuntimeError, match="every rank must run the same sharded blocks"):
-        net[0](x) if kv.rank == 0 else net[1](array(np.ones((2, 7))))
-    x.attach_grad()
     with mx.autograd.record():
         y = net(x)
-    with pytest.raises(mx.MXNetError, match="higher-order gradients cannot pass"):
-        mx.autograd.grad(y, [x])
+    net.cast("float64")
+    net[0].weight.data()
+    with pytest.raises(mx.MXNetError, match="has been cast"):
+        y.backward()
+    net.cast("float32")
     trainer = side.trainer(net, compression_params={"type": "fp16"})
     with pytest.warns(UserWarning, match="travel uncompressed"):
         side.train(net, trainer, 1)
-    with mx.autograd.record():
-        outdated = net(x)
-    side.train(net, trainer, 1)
-    with pytest.raises(mx.MXNetError, match="A step has changed sharded weights"):
-        outdated.backward()
-    with pytest.raises(RuntimeError, match="Inside join"), kvstore_hvd.join(trainer):
-        for step in range(kv.rank):
-            side.backward(net, step)
     other = side.start(mlp())
     trainer = side.trainer(other)
     with pytest.raises(RuntimeError, match="before making it"):
@@ -381,27 +369,5 @@ def test_under_a_mesh(kv, axis, folder):
         net.save_parameters(file := str(folder / f"{alone and kv.rank}.params"))
         kv.barrier()
         return {name: value.asnumpy() for name, value in mxcompat.load_arrays(file).items()}
-
-    assert_close(run(False), run(True))
-
-
-@pytest.mark.ranks(4)
-def test_ranks_with_unequal_slices_choose_the_same_units(kv):
-    mesh, layers = kvstore_hvd.Mesh(tensor=2), kvstore_hvd.nn
-
-    def run(alone):
-        side, slices = Side(mesh.data, alone=alone), None if alone else mesh.tensor
-        pair, net, ranks = nn.Sequential(), nn.Sequential(), 1 if alone else 2
-        pair.add(  # over 0.4 of one rank's weights, and under it of the other's
-            layers.ColumnDense(3, "tanh", in_units=5, kvstore=slices),
-            layers.RowDense(4, "tanh", in_units=3, kvstore=slices),
-            # Only a rank that takes the pair for a unit would run this collective again.
-            nn.Lambda(lambda x: layers.add_parts(layers.share(x, slices), slices) / ranks),
-        )
-        net.add(pair, nn.Dense(4, "tanh", in_units=4), nn.Dense(1, in_units=4))
-        if not alone:
-            shard_parameters(net, mesh.data)
-        side.start(net)
-        return side.train(net, adam(side, net), 2)
 
     assert_close(run(False), run(True))

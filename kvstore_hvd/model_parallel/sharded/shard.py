@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import weakref
 
 from mxnet.gluon import Block
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.comm import handshake, tuning
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd.comm import handshake
+from kvstore_hvd.frontends import gradient_reads
+from kvstore_hvd.frontends.wrapping import wrap
 from kvstore_hvd.model_parallel.block import Model, group_of
 from kvstore_hvd.model_parallel.pipeline.pipeline import stages_of
-from kvstore_hvd.model_parallel.sharded import backward, files, forward, parameter
-from kvstore_hvd.mxcompat.blocks import descendants, zero_grad_owner
+from kvstore_hvd.model_parallel.sharded import files, parameter, passes
+from kvstore_hvd.model_parallel.sharded.pager import Pager
+from kvstore_hvd.mxcompat.block_classes import classes_with
 from kvstore_hvd.options import is_naive_engine
 from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.store import Horovod, internals
 
 _CALL = "shard_parameters()"
+# One for each store, so that a backward pass through several models has one order of work.
+_pagers: weakref.WeakKeyDictionary[Horovod, Pager] = weakref.WeakKeyDictionary()
 
 
 @mxcompat.untracked()
@@ -27,7 +31,6 @@ def shard_parameters(net: Model, kvstore: Horovod | None) -> None:
 
     All of the store's ranks call it, before or after `initialize`, and before making the Trainer.
     """
-    tuning.return_large_blocks()
     group, stages = group_of(kvstore), stages_of(net)
     if not (stages or isinstance(net, Block)):
         raise TypeError(f"{_CALL} takes a Block or a Pipeline, not {type(net).__name__}.")
@@ -45,35 +48,17 @@ def shard_parameters(net: Model, kvstore: Horovod | None) -> None:
             raise RuntimeError(f"A Trainer holds '{named[one]}'. Call {_CALL} before making it.")
         placement_of(one).check_summed_over(group)
     _install_hooks()
-    roots = [b for stage in stages.local.values() for b in stage.blocks] if stages else [net]
-    sharding = forward.Sharding(group, internals(kvstore).options.average, chosen)
+    if kvstore not in _pagers:
+        _pagers[kvstore] = Pager(group, internals(kvstore).options)
     for one in chosen:
-        parameter.shard(one, sharding, named[one])
-    for number, root in enumerate(roots):
-        for label, block in descendants(root, str(number) if stages else "").items():  # type: ignore[arg-type]
-            forward.enlist(block, sharding, label)
+        parameter.shard(one, _pagers[kvstore], named[one])
 
 
 @functools.cache
 def _install_hooks() -> None:
-    backward.install()
+    gradient_reads.install()
+    passes.install()
     files.install()
-
-    # MXNet's use_np gives a class its own copy of every method that it inherits.
-    classes = [Block]
-    for kind in classes:
-        classes += kind.__subclasses__()
-        if "__call__" in vars(kind):
-            wrap(kind, "__call__")(forward.call)
-        for name in ("load_parameters", "save_parameters"):
-            if name in vars(kind):
-                wrap(kind, name)(getattr(files, name))
-        if "zero_grad" in vars(kind):
-            wrap(kind, "zero_grad")(_zero_shards)
-    if owner := zero_grad_owner():
-        wrap(owner, "zero_grad")(_zero_shards)
-
-
-def _zero_shards(original: Method, *args: Any) -> None:
-    with parameter.own_gradients():
-        original(*args)
+    for name in ("load_parameters", "save_parameters"):
+        for kind in classes_with(name):
+            wrap(kind, name)(getattr(files, name))

@@ -1,0 +1,31 @@
+// The leading members of an NDArray's chunk, which are alike in every version of MXNet.
+
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+
+struct Device {
+  int type, id;
+};
+
+struct Chunk {
+  char* values;
+  int64_t bytes;
+  Device device;
+};
+
+// oneDNN's description of a chunk's memory must not outlive that memory, and MXNet has no call that
+// drops one of the plain layout. Its place depends on the build, but the members after it do not:
+//
+//     description (2 words) | engine's variable | flags | an empty vector (3 words) | the device
+inline std::shared_ptr<void>& layout_description(Chunk& chunk) {
+  uint64_t* const words = reinterpret_cast<uint64_t*>(&chunk);
+  for (uint64_t* word = words + 12; word < words + 32; ++word) {
+    if (*word == words[2] && !(word[-1] | word[-2] | word[-3]) && word[-5]) {
+      return *reinterpret_cast<std::shared_ptr<void>*>(word - 7);
+    }
+  }
+  throw std::runtime_error("kvstore_hvd does not know this build of MXNet.");
+}
