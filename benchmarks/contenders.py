@@ -25,9 +25,10 @@ class Alone:
 
 
 class Ours(Alone):
-    def __init__(self, sharded=False, compression=None, **options):
+    def __init__(self, sharded=False, compression=None, shards=False, **options):
         import kvstore_hvd
 
+        self.shards = shards  # its weights, in the suites of large models
         self.kv = kvstore_hvd.create(**options)
         self.rank, self.scale = self.kv.rank, self.kv.num_workers
         self.options = {"update_on_kvstore": sharded, "compression_params": compression}
@@ -149,6 +150,8 @@ CONTENDERS = {
     "ours": Ours,
     "ours sharded": lambda: Ours(sharded=True),
     "ours by Horovod": lambda: Ours(shared_memory=False),
+    "ours with sharded weights": lambda: Ours(shards=True),
+    "ours with sharded weights, by Horovod": lambda: Ours(shards=True, shared_memory=False),
     "ours fp16": lambda: Ours(compression={"type": "fp16"}),
     "ours 2bit": lambda: Ours(compression={"type": "2bit"}),
     "ours 1bit": lambda: Ours(compression={"type": "1bit"}),

@@ -60,7 +60,7 @@ class Job(contextlib.ExitStack):
         listener.bind(str(folder / "socket"))
         listener.listen()
         program = [sys.executable, Path(__file__).with_name("worker.py"), self._contender]
-        if self._contender == "PyTorch DDP":
+        if self._contender.startswith("PyTorch"):
             program[:2] = TORCH_PYTHON, Path(__file__).with_name("torch_worker.py")
         program.append(folder / "socket")
         if self._contender == "dist_sync":

@@ -24,8 +24,8 @@ TITLES = {
     "batch_norm": "A step of ResNet-18, by images on each rank and their pixels a side",
     "slicing": "Tensor slicing, by sequences and their length, one thread a process",
     "memory": "Memory of the fullest rank, in MB",
-    "weights": "100M weights in 24 equal blocks: a step with Adam",
-    "weights_memory": "100M weights in 24 equal blocks: peak above an idle rank's, in MB",
+    "weights": "Sharded weights: a step with Adam",
+    "weights_memory": "Sharded weights: peak above an idle rank's, in MB",
     "accuracy": "Test accuracy of examples/digits.py, in percent",
 }
 STOCK_PEERS = [*PEERS, "hvd fp16", "hvd 1 group fp16", "one process"]

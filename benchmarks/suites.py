@@ -11,6 +11,8 @@ OURS = ["ours", "ours sharded"]
 HOROVOD = ["hvd", "hvd 1 group"]
 PEERS = [*HOROVOD, "per tensor", "dist_sync"]
 TUNED = ["hvd tuned", "hvd tuned 1 group"]
+SHARDED_WEIGHTS = "ours with sharded weights"
+FSDP = ["PyTorch FSDP"] if TORCH_PYTHON else []
 ONE_RANK = "one rank on one core"
 ALONE = ["no communication"]
 MODELS = ["resnet50", "mobilenet", "transformer", "mlp"]
@@ -188,29 +190,35 @@ def memory(_rounds):
 
 
 def weights(rounds):
-    options = {name: {"contender": "ours"} for name in ("replicated", "shard_parameters")}
-    entries = {Case("large model", "replicated, 512 rows a rank"): list(options)}
-    return race(entries, min(rounds, 2), options=options, workloads={"shard_parameters": "sharded"})
+    names = ["ours", SHARDED_WEIGHTS]
+    entries = {
+        Case("large model", "dense 512"): [*names, *FSDP],
+        Case("large model", "resnet50 8 32"): [*names, f"{SHARDED_WEIGHTS}, by Horovod"],
+        Case("large model", "resnet50 16 128"): names,
+        Case("large model", "distilgpt2 4 64"): names,
+    }
+    return race(entries, min(rounds, 3))
 
 
 def weights_memory(_rounds):
     """Under the cap there is no shared memory, which the cap would not count."""
-    cap = 1_500_000_000
-    for kind, ranks, capped in [
-        *((kind, ranks, False) for ranks in (2, 4) for kind in ("replicated", "sharded")),
-        ("replicated", 1, True),
-        ("sharded", 4, True),
+    cap = 1_000_000_000
+    for contender, model, ranks, capped in [
+        *((name, "dense 512", 2, False) for name in ("ours", SHARDED_WEIGHTS, *FSDP)),
+        *((name, "dense 8", 4, False) for name in ("ours", SHARDED_WEIGHTS)),
+        ("ours by Horovod", "dense 8", 1, True),
+        (f"{SHARDED_WEIGHTS}, by Horovod", "dense 8", 4, True),
     ]:
-        row = {"what": f"{kind}, capped at {cap // 10**6} MB" if capped else kind, "ranks": ranks}
-        with Job("ours by Horovod" if capped else "ours", ranks=ranks) as job:
+        what = f"{contender}: {model}" + (f", capped at {cap // 10**6} MB" if capped else "")
+        with Job(contender, ranks=ranks) as job:
             try:
-                answers = job.ask("large_model_memory", kind, capped * cap)
+                answers = job.ask("large_model_memory", model, capped * cap)
             except RuntimeError as error:
                 if not (capped and re.search("Failed to allocate|bad_alloc", str(error))):
                     raise
-                yield {**row, "what": f"{row['what']}: runs out of memory"}
+                yield {"what": f"{what}: runs out of memory", "ranks": ranks}
             else:
-                yield {**row, "peak": max(answer["peak"] for answer in answers)}
+                yield {"what": what, "ranks": ranks, "peak": max(one["peak"] for one in answers)}
 
 
 def accuracy(rounds):

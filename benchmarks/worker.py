@@ -77,7 +77,7 @@ class Worker:
             self.action = model_parallel.pipeline_step(self.contender.kv, 8, schedule)
             return {}
         if measure == "large model":
-            self.action = large_model.step(self.contender.kv, workload.split(",")[0])
+            self.action = large_model.step(self.contender.kv, workload, self.contender.shards)
             return {}
         if measure in ("batch_norm", "slicing"):
             kind, *numbers = workload.split()
@@ -136,8 +136,8 @@ class Worker:
     def activation_memory(self, schedule, microbatches):
         return model_parallel.activation_memory(self.contender.kv, schedule, microbatches)
 
-    def large_model_memory(self, kind, cap):
-        return large_model.memory(self.contender.kv, kind, cap)
+    def large_model_memory(self, model, cap):
+        return large_model.memory(self.contender.kv, model, self.contender.shards, cap)
 
     def _prepare_sum(self, size):
         values = np.zeros(size // 4, "float32")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from kvstore_hvd.plans import layout, stalls
 from kvstore_hvd.plans.boxes import Box
 from kvstore_hvd.plans.deals import Deal
+from kvstore_hvd.plans.layout import consecutive_runs
 from kvstore_hvd.plans.matching import Description, match
 from kvstore_hvd.plans.schedules import SCHEDULES, Action
 
@@ -215,3 +216,20 @@ def test_a_deal_stays_as_checkpoints_hold_it():
     rows = [0, 1, 5, 6, 7, 2**33]
     expected = [(row + (row // 3 * 0x9E3779B97F4A7C15 % 2**64 >> 32)) % 3 for row in rows]
     assert list(Deal((2**34, 1), 0, 3).locate(np.array(rows))[0]) == expected
+
+
+@given(st.lists(st.integers(0, 3000)), st.integers(1, 1000))
+def test_runs_cover_the_items_in_order_and_stay_near_the_limit(sizes, limit):
+    runs = consecutive_runs(sizes, limit)
+    assert [index for span in runs for index in range(*span)] == list(range(len(sizes)))
+    for start, stop in runs:
+        assert sum(sizes[start:stop]) <= max(limit, 2 * sizes[start] + limit / 64)
+
+
+def test_a_bias_travels_with_its_weight():
+    assert consecutive_runs([1700, 1, 1700, 1, 300, 300, 300], 800) == [
+        (0, 2),
+        (2, 4),
+        (4, 6),
+        (6, 7),
+    ]

@@ -16,7 +16,6 @@ from kvstore_hvd import devices
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
 from kvstore_hvd.native.library import library
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 _GLOO_SECONDS = 14 * 24 * 3600
 Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -38,14 +37,6 @@ def set_defaults(timeout: float) -> None:
     os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(gloo_seconds))
     if not any(name.startswith("HOROVOD_STALL_") for name in os.environ):
         os.environ["HOROVOD_STALL_CHECK_DISABLE"] = "1"
-
-
-def return_large_blocks() -> None:
-    """glibc learns to keep freed blocks of up to 32 MiB, and so would keep all gathered weights."""
-    if not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_MMAP_THRESHOLD, 8 << 20)
-        mallopt(_TRIM_THRESHOLD, 32 << 20)
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@
 #include <mutex>
 #include <string>
 
+#include "chunk.h"
 #include "engine.h"
 
 namespace {
@@ -40,13 +41,6 @@ struct Address {
 struct Form {
   int64_t bytes, device, type_code, bits, ndim;
   const int64_t* shape;
-};
-
-// The leading members of an NDArray's chunk, which are alike in every version.
-struct Chunk {
-  char* values;
-  int64_t bytes;
-  int device_type, device;
 };
 
 // The start of a joint block, which has whole pages to itself.
@@ -183,7 +177,7 @@ int wrap(std::shared_ptr<Segment> segment, int64_t offset, bool placed, Joint* j
   // MXNet puts every array from DLPack on cpu(0), and scripts often give each rank another cpu(i).
   Chunk& chunk = *static_cast<Chunk*>(chunk_of(*array));
   if (chunk.values != values || chunk.bytes != form.bytes) return ENOTSUP;
-  chunk.device = form.device;
+  chunk.device.id = form.device;
   return 0;
 }
 

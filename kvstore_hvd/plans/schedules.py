@@ -29,10 +29,10 @@ class Action(NamedTuple):
 
 
 class Schedule(abc.ABC):
-    """Deals the stages out to the ranks in turn. A rank may hold several, but not neighbours."""
+    """Deals the stages out to the ranks in turn. Only a lone rank holds neighbours."""
 
     def __init__(self, ranks: int, chunks: int = 1) -> None:
-        self.ranks, self.stages = ranks, ranks * chunks if ranks > 1 else 1
+        self.ranks, self.stages = ranks, ranks * chunks
 
     def rank_of(self, stage: int) -> int:
         return stage % self.ranks

@@ -389,3 +389,27 @@ def test_one_rank_exports_while_the_others_wait(kv, folder):
     kv.barrier()
     files = [str(folder / name) for name in ("model-symbol.json", "model-0000.params")]
     assert_near(gluon.SymbolBlock.imports(files[0], ["data"], files[1])(x).asnumpy(), expected)
+
+
+def test_recomputation_by_a_pipeline_of_one_rank(kv):
+    def run(recompute):
+        side, calls = Side(kv), []
+        blocks = [sequence(nn.Dense(5, "tanh", in_units=5), nn.Dropout(0.3)) for _ in range(3)]
+        blocks[0].register_forward_hook(lambda *_: calls.append(1))
+        net = kvstore_hvd.Pipeline(
+            [*blocks, nn.Dense(1, in_units=5)],
+            gluon.loss.L2Loss(),
+            kvstore=None,
+            microbatches=1,
+            schedule="interleaved",
+            chunks=4,
+            recompute=recompute,
+        )
+        trainer = side.trainer(start(side, net))
+        for step in range(2):
+            net.forward_backward(*side.batch(step))
+            trainer.step(sum(side.sizes))
+        assert len(calls) == 2 * (1 + recompute)
+        return weights(net)
+
+    assert_close(run(True), run(False))

@@ -90,3 +90,25 @@ class Link:
 
     def _is_direct(self, context: Context, size: int) -> bool:
         return size > 0 and self._pair.is_direct(context, size)
+
+
+class LocalLink(Link):
+    """Between two stages of a lone rank."""
+
+    def __init__(self) -> None:
+        self._sent: dict[str, list[NDArray]] = {}
+
+    def announce(self, name: str, layout: Layout) -> None:
+        """The arrays themselves tell."""
+
+    def await_layout(self, name: str) -> Layout:
+        return layout_of(self._sent[name])
+
+    def send(self, name: str, arrays: Sequence[NDArray]) -> None:
+        self._sent[name] = [array.detach() for array in arrays]
+
+    def receive(self, name: str, layout: Layout, context: Context) -> list[NDArray]:
+        return self._sent.pop(name)
+
+    def flush(self) -> None:
+        self._sent.clear()

@@ -73,9 +73,11 @@ class Pipeline(StagedBlock):
                 "in one process with kvstore=None."
             )
         self._loss, self._microbatches, self._recompute = loss, int(microbatches), recompute
+        if group.size == 1 and not recompute:  # a lone rank would gain nothing by several stages
+            if balance is not None and len(balance) == chunks:
+                balance = [sum(balance)]
+            chunks = 1
         self._schedule = SCHEDULES[self._schedule_name](group.size, int(chunks))
-        if group.size == 1 and balance is not None and len(balance) == chunks:
-            balance = [sum(balance)]  # a lone rank's chunks are one stage
         self._stages = Stages(group, self._schedule, sequence, balance)
         # Each stage may have partners of its own already, with which it shares sliced layers.
         partners = group.gather_objects(randomness.alike_ranks())

@@ -20,7 +20,7 @@ from kvstore_hvd.comm.blocking import reduce_unchecked
 from kvstore_hvd.comm.coalesced import broadcast_arrays
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.model_parallel.pipeline.executor import Stage
-from kvstore_hvd.model_parallel.pipeline.link import Link
+from kvstore_hvd.model_parallel.pipeline.link import Link, LocalLink
 from kvstore_hvd.mxcompat.parameters import Init
 from kvstore_hvd.params.placement import place, placement_of
 from kvstore_hvd.params.provenance import history
@@ -62,6 +62,7 @@ class Stages:
             subsets = [*map(self._ends, range(schedule.stages - 1)), *self.holders.values()]
             wanted = {tuple(group.ranks[rank] for rank in ranks) for ranks in subsets}
             job.current().add_groups("Pipeline()", sorted(wanted))
+        self._local_link = LocalLink()
         self.local = {
             s: Stage(blocks[slice(*spans[s])], list(by_stage[s]), self._link(s - 1), self._link(s))
             for s in schedule.stages_of(group.rank)
@@ -90,8 +91,11 @@ class Stages:
 
     def _link(self, stage: int) -> Link | None:
         """Between this stage and the next, if both exist."""
-        exists = 0 <= stage < self._schedule.stages - 1
-        return Link(self._subgroup(self._ends(stage))) if exists else None
+        if not 0 <= stage < self._schedule.stages - 1:
+            return None
+        if self.group.size == 1:
+            return self._local_link
+        return Link(self._subgroup(self._ends(stage)))
 
     def _subgroup(self, ranks: Sequence[int]) -> Group:
         if len(ranks) == self.group.size:

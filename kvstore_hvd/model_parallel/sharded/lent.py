@@ -119,11 +119,12 @@ class ShardedGradient(NDArray):
             self.handle  # noqa: B018 (it raises)
         self._shard(value)[:] = value
 
-    def __imul__(self, factor: Any) -> ShardedGradient:
-        self._shard(factor).__imul__(factor)
+    def __imul__(self, factor: Any) -> NDArray:  # type: ignore[misc]
+        shard = self._shard(factor)
+        shard *= factor
         return self
 
-    def __itruediv__(self, divisor: Any) -> ShardedGradient:
+    def __itruediv__(self, divisor: Any) -> NDArray:  # type: ignore[misc]
         return self.__imul__(1 / divisor)
 
     def _shard(self, operand: object) -> NDArray:
