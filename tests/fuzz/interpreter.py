@@ -581,8 +581,14 @@ class Interpreter:
             return
         # A gradient that a step has used, and that the next pass overwrites, need not be kept.
         for name in self.trainable():
-            if self.parameters[name].grad_req == "write" and name not in self.fresh:
-                self.parameters[name].zero_grad()
+            parameter = self.parameters[name]
+            if parameter.grad_req != "write" or name in self.fresh:
+                continue
+            if self.has_shards or self.is_sparse(name):
+                parameter.zero_grad()
+            else:  # MXNet 2.0's method refuses its own arrays
+                for gradient in parameter.list_grad():
+                    gradient[:] = 0
         self.views = {}
         if not self.kv or self.twin == "unstopped":
             return

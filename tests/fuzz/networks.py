@@ -137,14 +137,20 @@ class Network(gluon.Block):
 
     def make_recurrent(self, kind):
         parts = (f"{a}_{b}_initializer" for a in ("i2h", "h2h") for b in ("weight", "bias"))
-        options = {"input_size": self.size(FEATURES), **{part: self.init() for part in parts}}
-        if kind == "cell":
-            return [Unrolled(gluon.rnn.LSTMCell(4, **options))], TIME * 4
-        options.update(layout="NTC", dropout=0.3 * ("dropout" in self.model["noise"]))
+        options = {part: self.init() for part in parts}
+        if kind == "cell":  # MXNet 2.0's cells cannot find their shapes
+            size = FEATURES if MXNET_2 else self.size(FEATURES)
+            return [Unrolled(gluon.rnn.LSTMCell(4, input_size=size, **options))], TIME * 4
+        if MXNET_2:  # its layers have one parameter for all
+            options = {}
+        dropout = 0.3 * ("dropout" in self.model["noise"])
+        options.update(layout="NTC", input_size=self.size(FEATURES), dropout=dropout)
         if kind == "rnn":
             options["activation"] = "tanh"
         directions = 2 if kind == "gru" else 1
         layer = RECURRENT[kind](4, 2, bidirectional=directions == 2, **options)
+        if MXNET_2:
+            layer.rnn_param.init = self.init()
         return [layer], TIME * 4 * directions
 
     def batch_norm(self, channels):

@@ -40,8 +40,9 @@ def recurrent(model):
     """A language model around MXNet's fused layers, or around its cells."""
     if model.name == "cells":
         cell = rnn.HybridSequentialRNNCell()
-        for one in (rnn.LSTMCell(WIDTH), rnn.DropoutCell(0.3), rnn.GRUCell(WIDTH)):
-            cell.add(one)
+        cell.add(rnn.LSTMCell(WIDTH, input_size=WIDTH))
+        cell.add(rnn.DropoutCell(0.3))
+        cell.add(rnn.GRUCell(WIDTH, input_size=WIDTH))
         layer = Unrolled(cell, model.size)
     else:
         kind = {"lstm": rnn.LSTM, "gru": rnn.GRU, "rnn": rnn.RNN}[model.name]
@@ -87,7 +88,9 @@ class Drawn(mx.init.Initializer):
     def _init_weight(self, _, weight):
         start = np.random.default_rng(self.seed).integers(len(noise()))
         values = np.resize(np.roll(noise(), start)[: weight.size], weight.shape)
-        values *= (2 * weight.shape[0] / weight.size) ** 0.5
+        # MXNet 2.0 keeps all weights of a recurrent layer in one vector.
+        inputs = weight.size / weight.shape[0] if weight.ndim > 1 else WIDTH
+        values *= (2 / inputs) ** 0.5
         weight[:] = array(values)
 
 
@@ -96,7 +99,7 @@ def build(model, seed, dropout):
     with mx.name.NameManager():
         net = BUILDERS[model.kind](model)
     for index, (name, parameter) in enumerate(parameters(net).items()):
-        if name.endswith("weight"):
+        if name.endswith(("weight", "rnn_param")):
             parameter.init = Drawn([seed, index])
         elif parameter.init is None:  # in a SymbolBlock
             parameter.init = "ones" if name.endswith(("gamma", "var")) else "zeros"
