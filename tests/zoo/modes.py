@@ -7,9 +7,8 @@ import kvstore_hvd
 from kvstore_hvd import checkpoint
 from zoo import models
 
-# With powers of two, no product is rounded, and so every way to write the update gives the same.
-RATE, MOMENTUM, BATCH_SIZE = 2**-8, 0.5, 4
-SGD = {"learning_rate": RATE, "momentum": MOMENTUM}
+# These and the rates are powers of two, so every way to write the update rounds alike.
+MOMENTUM, BATCH_SIZE = 0.5, 4
 STORES = {
     "horovod": {"shared_memory": False},
     "reduce-scatter": {"shared_memory": False, "reduce_scatter": True},
@@ -29,6 +28,7 @@ class Run:
         self.net = models.build(trial.model, seed, trial.dropout)
         self.parameters = models.parameters(self.net)
         self.ranks = [self.kv.rank]
+        self.sgd = {"learning_rate": trial.model.rate, "momentum": MOMENTUM}
 
     def batch(self, step):
         return models.batch(self.model, step, self.ranks)
@@ -64,7 +64,7 @@ class Replica(Run):
         self.net.hybridize(trial.hybridized)
         sharded = True if trial.mode in ("sharded-optimizer", "reduce-scatter") else None
         self.trainer = gluon.Trainer(
-            self.net.collect_params(), "sgd", SGD, self.kv, update_on_kvstore=sharded
+            self.net.collect_params(), "sgd", self.sgd, self.kv, update_on_kvstore=sharded
         )
         self.saved = self.net, self.trainer
 
@@ -96,7 +96,7 @@ class Staged(Run):
         )
         self.pipeline.initialize()
         own = self.pipeline.collect_params()
-        self.trainer = gluon.Trainer(own, "sgd", SGD, mesh.data)
+        self.trainer = gluon.Trainer(own, "sgd", self.sgd, mesh.data)
         self.saved = self.pipeline, self.trainer
         held = set(own.values())
         self.parameters = {name: one for name, one in self.parameters.items() if one in held}
@@ -130,7 +130,7 @@ class Symbolic(Run):
         self.module = mx.mod.Module(symbol, names, None, fixed_param_names=fixed)
         self.module.bind([(name, one.shape) for name, one in zip(names, inputs)])
         self.module.init_params(arg_params=values, aux_params=values, allow_extra=True)
-        self.module.init_optimizer(self.kv, "sgd", {**SGD, "rescale_grad": 1 / BATCH_SIZE})
+        self.module.init_optimizer(self.kv, "sgd", {**self.sgd, "rescale_grad": 1 / BATCH_SIZE})
         self.saved = (self.module,)
 
     def train(self, step):

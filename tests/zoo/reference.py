@@ -11,7 +11,7 @@ import numpy as np
 from mxnet import autograd
 
 from zoo import models
-from zoo.modes import BATCH_SIZE, MOMENTUM, RATE
+from zoo.modes import BATCH_SIZE, MOMENTUM
 
 # Relative to how far the step moves the tensor.
 TOLERANCE = 1e-4
@@ -34,7 +34,9 @@ def follow(trial, kv, after_first):
             loss = models.loss_of(net(*inputs), labels)
         loss.backward()
         sums = {name: kv.allreduce(one.grad()) for name, one in trained.items()}
-        return {name: one.asnumpy() * (-RATE / BATCH_SIZE) for name, one in sums.items()}
+        return {
+            name: one.asnumpy() * (-trial.model.rate / BATCH_SIZE) for name, one in sums.items()
+        }
 
     first = descent(0)
     initial = {name: one.data().asnumpy() for name, one in trained.items()}

@@ -19,6 +19,11 @@ class Model(NamedTuple):
     dropout: bool = False
 
     @property
+    def rate(self):
+        """Large enough for a step to stand well above the weights' last bit."""
+        return 2.0 if self.kind == "recurrent" else 2**-8
+
+    @property
     def needs_toolkit(self):
         return self.kind in ("bert", "detector")
 
