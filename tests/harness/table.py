@@ -34,6 +34,7 @@ class Row:
 COLLECTIVES = "test_collectives|test_store.py|test_parallel_meshes|test_parallel_subsets"
 # Gloo differs from MPI in its collectives, and in how small messages and headers travel.
 TRANSPORT = f"""{COLLECTIVES}|test_sparse|test_compression|test_drift|test_join
+|test_threads(?!.*(pool|child))
 |test_disagreement|test_growth|test_fuzz|test_parallel_pipeline|test_parallel_broadcast
 |test_parallel_sharded_uses.*(view|numbers|types)|test_sharding(?!.*every_built_in)|test_checkpoint.py(?!.*three_steps)"""
 # Every other job on several ranks sums its gradients in shared memory.
