@@ -11,7 +11,7 @@ BATCH = 48
 KINDS = trials.SAME, trials.ILL_CONDITIONED, trials.MXNET_REFUSED, trials.WE_REFUSED, trials.DIFFERS
 
 
-def run(world, seeds, shown=3, say=print, sharded_weights=False):
+def run(world, seeds, shown=3, say=print, sharded_weights=None):
     """Returns each seed's outcome, and says the first `shown` failures with short programs."""
     runner, outcomes = trials.Trials(world), {}
     for start in range(0, len(seeds), BATCH):

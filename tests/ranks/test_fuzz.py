@@ -1,3 +1,6 @@
+import contextlib
+import itertools
+
 import numpy as np
 import pytest
 from fuzz import campaign, comparison, programs, trials
@@ -21,6 +24,37 @@ def test_random_programs_equal_one_process(kv, job):
 @pytest.mark.parametrize("name", programs.stored())
 def test_a_program_that_takes_thousands_of_seeds_to_find(kv, name):
     assert trials.Trials(kv).outcomes([programs.stored()[name]]) == [trials.Outcome(trials.SAME)]
+
+
+def resumes_with_dropout(program):
+    return program.twin == "unstopped" and "dropout" in program.model["noise"]
+
+
+def recomputes_dropout(program):
+    return program.twin == "recompute" and "dropout" in program.model["noise"]
+
+
+def clips_before_the_step(program):
+    plain = program.model["contexts"] == 1 and not (program.model["noise"] or program.mesh)
+    return plain and not program.trainer["subclass"] and "clip" in program.actions[-1][1]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("function", "needs_it"),
+    [
+        ("randomness.restore", resumes_with_dropout),
+        ("randomness.Snapshot.again", recomputes_dropout),
+        ("model_parallel.clipping.sum_before_step", clips_before_the_step),
+    ],
+)
+def test_the_tester_sees_a_part_of_the_plugin_left_out(kv, monkeypatch, function, needs_it):
+    drawn = (programs.draw(seed, 2, sharded_weights=False) for seed in itertools.count())
+    chosen = list(itertools.islice(filter(needs_it, drawn), 3))
+    monkeypatch.setattr(f"kvstore_hvd.{function}", lambda *_: contextlib.nullcontext())
+    outcomes = trials.Trials(kv).outcomes(chosen)
+    differences = [outcome.reason for outcome in outcomes if outcome.kind == trials.DIFFERS]
+    assert any(" raised " not in reason for reason in differences), outcomes
 
 
 @pytest.mark.ranks(1)
