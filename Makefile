@@ -7,7 +7,7 @@ TRANSFORMERS ?= .venv-transformers/bin/python
 # horovodrun looks for mpirun and python on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: train test test-jobs lint fuzz zoo bench gpt2 kills shared-folders slurm mpich openmpi5 toolkits cuda test-gpu setup
+.PHONY: train test test-jobs lint fuzz zoo bench gpt2 kills soak shared-folders slurm mpich openmpi5 toolkits cuda test-gpu setup
 
 train: setup
 	$(BIN)/horovodrun -np $(RANKS) python examples/digits.py $(ARGS)
@@ -43,22 +43,25 @@ zoo: setup .venv-zoo/.ready
 	touch $@
 
 bench: setup
-	$(BIN)/python -m benchmarks.run $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.run $(ARGS)
 
 gpt2: setup $(if $(filter file,$(origin TRANSFORMERS)),.venv-transformers/.ready)
-	$(BIN)/python ci/gpt2.py $(TRANSFORMERS) $(ARGS)
+	PYTHONPATH=tests $(BIN)/python scripts/gpt2.py $(TRANSFORMERS) $(ARGS)
 
 kills: setup
-	$(BIN)/python ci/survival.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python scripts/kills.py $(ARGS)
+
+soak: setup
+	PYTHONPATH=tests $(BIN)/python scripts/soak.py $(ARGS)
 
 shared-folders: setup
-	$(BIN)/pytest -m by_hand ci/test_shared_folders.py
+	$(BIN)/pytest -m by_hand tests/by_hand/test_shared_folders.py
 
 slurm: setup
-	$(BIN)/python ci/slurm.py
+	PYTHONPATH=tests $(BIN)/python scripts/slurm.py
 
 toolkits: setup .venv-toolkits/.ready
-	TOOLKITS=$(CURDIR)/.venv-toolkits $(BIN)/pytest -m by_hand ci/test_toolkits.py $(ARGS)
+	TOOLKITS=$(CURDIR)/.venv-toolkits $(BIN)/pytest -m by_hand tests/by_hand/test_toolkits.py $(ARGS)
 
 # Sockeye names another MXNet.
 .venv-toolkits/.ready: | setup
@@ -68,13 +71,13 @@ toolkits: setup .venv-toolkits/.ready
 	touch $@
 
 cuda:
-	sh ci/cuda_build.sh .venv-cuda
+	sh scripts/cuda_build.sh .venv-cuda
 
 mpich:
-	sh ci/other_stack.sh .venv-mpich python=3.9 mpich
+	sh scripts/other_stack.sh .venv-mpich python=3.9 mpich
 
 openmpi5:
-	sh ci/other_stack.sh .venv-openmpi5 python=3.10 openmpi=5
+	sh scripts/other_stack.sh .venv-openmpi5 python=3.10 openmpi=5
 
 .venv-transformers/.ready: | setup
 	$(BIN)/python -m venv $(@D)
@@ -84,7 +87,7 @@ openmpi5:
 setup: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml setup.py $(wildcard $(addprefix kvstore_hvd/native/,*.h *.cc */*.c*))
-	test -x $(BIN)/pip || { python=$$(sh ci/find_python.sh) && "$$python" -m venv $(VENV); }
+	test -x $(BIN)/pip || { python=$$(sh scripts/find_python.sh) && "$$python" -m venv $(VENV); }
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	$(BIN)/kvstore-hvd install --mxnet $(MXNET)
 	touch $@

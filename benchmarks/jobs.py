@@ -11,9 +11,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 import psutil
-
-from ci.hosts import Hosts
-from ci.launch import PATH, launcher
+from harness.hosts import Hosts
+from harness.launch import PATH, launcher
 
 SHARED_MEMORY, GLOO, GIGABIT = "shared memory", "Gloo", "1 Gbit/s"
 TORCH_PYTHON = os.environ.get("TORCH_PYTHON")  # of an environment with PyTorch, if there is one

@@ -11,11 +11,11 @@ from importlib import metadata
 from pathlib import Path
 
 import psutil
+from harness.hosts import Unavailable
+from harness.launch import ROOT
 
 from benchmarks import report
 from benchmarks.suites import SUITES
-from ci.hosts import Unavailable
-from ci.launch import ROOT
 
 
 def parse_arguments():

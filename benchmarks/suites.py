@@ -3,9 +3,10 @@
 import re
 import tempfile
 
+from harness.launch import launcher, run
+
 from benchmarks.jobs import GIGABIT, GLOO, TORCH_PYTHON, Job
 from benchmarks.race import Case, race
-from ci.launch import launcher, run
 
 OURS = ["ours", "ours sharded"]
 HOROVOD = ["hvd", "hvd 1 group"]

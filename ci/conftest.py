@@ -1,5 +1,5 @@
 import pytest
-from hosts import Hosts, Unavailable
+from harness.hosts import Hosts, Unavailable
 
 
 @pytest.fixture

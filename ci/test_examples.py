@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from launch import LOCAL_MPIRUN, ROOT, run
-from ranks.test_parallel_gpt2 import command, publish
+from harness.launch import LOCAL_MPIRUN, ROOT, run
+from ranks.test_gpt2_example import command, publish
 
 
 def digits(ranks, *flags):

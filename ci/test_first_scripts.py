@@ -5,7 +5,7 @@ import re
 import mxnet as mx
 import numpy as np
 import pytest
-from launch import LOCAL_MPIRUN, ROOT, run
+from harness.launch import LOCAL_MPIRUN, ROOT, run
 from ranks.test_docs import SAMPLE
 
 

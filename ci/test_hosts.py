@@ -5,7 +5,7 @@ import threading
 import time
 
 import pytest
-from launch import JOB_PATH, run
+from harness.launch import JOB_PATH, run
 
 pytestmark = pytest.mark.once
 TRAINS = """

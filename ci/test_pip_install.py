@@ -11,7 +11,7 @@ import venv
 
 import mxnet as mx
 import pytest
-from launch import ROOT, run
+from harness.launch import ROOT, run
 
 SCRIPT = """
 import sys, mxnet as mx

@@ -9,9 +9,9 @@ import time
 
 import psutil
 import pytest
-import survival
-from launch import JOB_PATH, Running, run
-from survival import ON_LOOPBACK, await_ranks, result
+from harness import survival
+from harness.launch import JOB_PATH, Running, run
+from harness.survival import ON_LOOPBACK, await_ranks, result
 
 pytestmark = pytest.mark.once
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from launch import ROOT, run
+from harness.launch import ROOT, run
 
 
 def test_a_net_with_batch_norm_and_a_recurrent_one_with_dropout():

@@ -1,4 +1,4 @@
-from launch import launch
+from harness.launch import launch
 
 
 def test_the_sparse_backward_pass_gives_mxnets_bits_and_scans_no_table():

@@ -5,9 +5,9 @@ import sys
 import time
 
 import pytest
+from harness.launch import JOB_PATH, MPIRUN, Running, launch, launcher, run
 from harness.table import JOBS
 from kit import mlp
-from launch import JOB_PATH, MPIRUN, Running, launch, launcher, run
 
 from kvstore_hvd import checkpoint
 
@@ -194,7 +194,7 @@ def test_a_collective_that_one_rank_calls_is_named(call, pattern, tmp_path):
 @each_way
 @pytest.mark.parametrize("turn", range(2))
 def test_ending_with_work_queued_is_always_clean(way, turn):
-    """ci/soak.py repeats this a hundred times."""
+    """scripts/soak.py repeats this a hundred times."""
     train(2, "queued work", way=way).check()
 
 

@@ -2,7 +2,7 @@ import re
 import sys
 
 import pytest
-from launch import JOB_PATH, run
+from harness.launch import JOB_PATH, run
 
 
 @pytest.mark.once

@@ -8,7 +8,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from launch import JOB_PATH, run
+from harness.launch import JOB_PATH, run
 
 from kvstore_hvd.cli import build
 

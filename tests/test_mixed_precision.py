@@ -1,4 +1,4 @@
-from launch import launch
+from harness.launch import launch
 
 
 def test_amp_does_not_cast_the_arithmetic_of_a_sum():

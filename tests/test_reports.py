@@ -4,8 +4,8 @@ import json
 import re
 
 import pytest
+from harness.launch import launch
 from harness.table import JOBS
-from launch import launch
 
 pytestmark = pytest.mark.once
 JOB = """

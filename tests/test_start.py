@@ -6,7 +6,7 @@ import re
 
 import psutil
 import pytest
-from launch import JOB_PATH, launch, launcher, run
+from harness.launch import JOB_PATH, launch, launcher, run
 
 TRAINS = """
 from kit import Side, compare, mlp

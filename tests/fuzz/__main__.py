@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-from ci.launch import MPIRUN
+from harness.launch import MPIRUN
 
 # Tiny programs spend their time in waiting for Horovod's next cycle.
 SETTINGS = {

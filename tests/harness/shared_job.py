@@ -8,7 +8,7 @@ import tempfile
 import time
 from multiprocessing.connection import Connection, wait
 
-from launch import start
+from harness.launch import start
 
 PATIENCE = 180  # for a job's start and end
 # After one rank's failure, the seconds that the others have to report theirs. Most wait for ever.

@@ -1,4 +1,4 @@
-"""The ranks of ci/soak.py: soak.py STEPS TRAINERS"""
+"""The ranks of scripts/soak.py: soak.py STEPS TRAINERS"""
 
 import gc
 import sys

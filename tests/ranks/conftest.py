@@ -12,7 +12,7 @@ import mxnet as mx
 import pytest
 from harness import contexts
 from harness.remote import Remote
-from harness.table import JOBS, USUAL_SIZES, Row
+from harness.table import JOBS, Row
 
 import kvstore_hvd
 
@@ -42,18 +42,14 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem():
-    def wanted(item):
-        marker = item.get_closest_marker("ranks")
-        return Row.of(item).takes(item.nodeid, marker.args if marker else USUAL_SIZES)
-
     made = yield
-    return list(filter(wanted, made)) if isinstance(made, list) else made
+    return [item for item in made if Row.of(item).takes(item)] if isinstance(made, list) else made
 
 
 def pytest_collection_modifyitems(items):
     def place(item):
         # Splitting restarts Horovod with process sets. Most tests should see it without them.
-        splits = item.path.name.startswith(("test_parallel", "test_docs", "test_fuzz", "test_comb"))
+        splits = item.get_closest_marker("splits") is not None
         return 0 if LAUNCHED else JOBS.index(Row.of(item)), splits
 
     cases = sorted(filter(Row.of, items), key=place)

@@ -21,6 +21,8 @@ from mxnet.gluon import nn
 import kvstore_hvd
 from kvstore_hvd import DistributedSampler, checkpoint
 
+pytestmark = [pytest.mark.by_horovod, pytest.mark.under_gloo]
+
 
 @pytest.fixture
 def kv(small_buckets):
@@ -35,6 +37,7 @@ def start(side, seed=0, net=None, optimizer="adam"):
 
 @both_modes
 @pytest.mark.parametrize("resumed_as", ["replicated", "sharded", "plain"])
+@pytest.mark.under_gloo(False)
 def test_three_steps_and_three_more_equal_six(kv, sharded, resumed_as, folder):
     side, alone = Side(kv, sharded=sharded), Side(kv, alone=True)
     net, trainer = start(side)

@@ -26,7 +26,7 @@ from kit import (
 )
 from models import assert_parts_close, sentences
 from mxnet.gluon import nn
-from test_parallel_meshes import Plain, Spread
+from test_meshes import Plain, Spread
 from test_resume import assert_same
 
 import kvstore_hvd

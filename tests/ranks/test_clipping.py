@@ -22,7 +22,7 @@ from kvstore_hvd import nn
 from kvstore_hvd.params.provenance import history
 from kvstore_hvd.store import derive
 
-pytestmark = pytest.mark.ranks(2, 3)
+pytestmark = [pytest.mark.ranks(2, 3), pytest.mark.by_horovod]
 
 
 def by_gluon(net, limit):

@@ -10,6 +10,8 @@ from kvstore_hvd import nn
 from kvstore_hvd.comm import group
 from kvstore_hvd.comm.library import horovod
 
+pytestmark = [pytest.mark.by_horovod, pytest.mark.under_gloo]
+
 several = pytest.mark.ranks(2, 3)
 
 

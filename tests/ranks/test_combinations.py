@@ -6,6 +6,7 @@ import re
 import mxnet as mx
 import numpy as np
 import pytest
+from harness.launch import ROOT
 from kit import (
     MXNET_2,
     SparseEmbedding,
@@ -14,14 +15,16 @@ from kit import (
     assert_close,
     assert_identical,
     parameter,
+    parameters,
     weights,
 )
-from launch import ROOT
-from models import assert_parts_close
+from models import assert_parts_close, own_part
 from mxnet import gluon
 
 import kvstore_hvd
 from kvstore_hvd import nn
+
+pytestmark = pytest.mark.splits
 
 PAGE = (ROOT / "docs" / "combinations.md").read_text()
 ERRORS = dict(re.findall(r"^\| (\d+) \| `(.*?)` \|", PAGE, re.M))
@@ -194,11 +197,28 @@ def check(features, mesh, compression, schedule):
         else:
             assert_parts_close(ours.model, oracle.model, "data", tolerance)
 
-    if "lossy" in features:
-        with pytest.raises(AssertionError):  # or nothing was compressed
-            compare(1e-4)
-    else:
+    if "lossy" not in features:
         compare(1e-3 if compression else 1e-5)
+        return
+    with pytest.raises(AssertionError):  # or nothing was compressed
+        compare(1e-4)
+    untrained = Run(features, mesh.data.num_workers)
+    untrained.steps = [0] * mesh.data.num_workers
+    start = untrained.train()
+    if "Module" not in features:
+        own = parameters(ours.model)
+        found = {name: one.data().asnumpy() for name, one in own.items()}
+        expected, start = (
+            {n: own_part(p, parameters(run.model)[n].data().asnumpy()) for n, p in own.items()}
+            for run in (oracle, untrained)
+        )
+    lossy, exact = (
+        np.concatenate([(end[name] - start[name]).ravel() for name in found])
+        for end in (found, expected)
+    )
+    products = mesh.world.allreduce(np.array([lossy @ exact, lossy @ lossy, exact @ exact]))
+    cosine = products[0] / np.sqrt(products[1] * products[2])
+    assert cosine > 0.2, "the weights must move the way that the exact ones do"
 
 
 @pytest.mark.ranks(4)

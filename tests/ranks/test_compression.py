@@ -21,6 +21,8 @@ from kvstore_hvd.reduce.codecs import Compression
 from kvstore_hvd.reduce.encoded_sum import EncodedSum
 from kvstore_hvd.reduce.half_sum import HalfSum
 
+pytestmark = pytest.mark.under_gloo
+
 COMPRESSORS = [
     {"type": "fp16"},
     {"type": "2bit", "threshold": 0.5},

@@ -6,7 +6,7 @@ from mxnet.gluon import nn
 
 import kvstore_hvd
 
-pytestmark = pytest.mark.ranks(2, 3)
+pytestmark = [pytest.mark.ranks(2, 3), pytest.mark.under_gloo]
 
 
 @pytest.mark.parametrize(

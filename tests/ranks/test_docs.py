@@ -5,11 +5,13 @@ import re
 import mxnet as mx
 import numpy as np
 import pytest
+from harness.launch import ROOT
 from kit import array, assert_identical, sequence, weights
-from launch import ROOT
 from mxnet import autograd, gluon
 
 import kvstore_hvd
+
+pytestmark = pytest.mark.splits
 
 SAMPLE = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -10,7 +10,7 @@ from mxnet import gluon
 
 import kvstore_hvd
 
-pytestmark = pytest.mark.ranks(2, 3)
+pytestmark = [pytest.mark.ranks(2, 3), pytest.mark.by_horovod, pytest.mark.under_gloo]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from mxnet.gluon import nn
 
 import kvstore_hvd
 
+pytestmark = pytest.mark.by_horovod
+
 
 @pytest.fixture
 def kv(small_buckets):

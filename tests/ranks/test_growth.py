@@ -1,7 +1,11 @@
 """What a group and its collective_log keep must not grow with the owners that come and go."""
 
+import pytest
+
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.plans.stalls import Phase
+
+pytestmark = pytest.mark.under_gloo
 
 
 class Owner:

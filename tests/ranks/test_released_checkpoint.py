@@ -6,8 +6,8 @@ import itertools
 import mxnet as mx
 import numpy as np
 import pytest
+from harness.launch import ROOT
 from kit import MXNET_2, Side, array, assert_close, parameters, sequence, weights
-from launch import ROOT
 from mxnet.gluon import nn
 
 from kvstore_hvd import DistributedSampler, checkpoint

@@ -20,6 +20,8 @@ from mxnet.gluon import nn
 
 import kvstore_hvd
 
+pytestmark = pytest.mark.under_gloo
+
 ROWS = 40
 
 

@@ -7,6 +7,8 @@ import pytest
 from kit import Side, both_modes, compare, mlp, parameters, sequence
 from mxnet.gluon import nn
 
+pytestmark = pytest.mark.by_horovod
+
 
 def in_order(net):
     """MXNet 1.9 would number them by their generated names, where dense10 comes before dense9."""

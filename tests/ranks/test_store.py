@@ -10,6 +10,8 @@ from kit import assert_allclose, assert_array_equal
 
 import kvstore_hvd
 
+pytestmark = [pytest.mark.by_horovod, pytest.mark.under_gloo]
+
 DTYPES = ["float16", "float32", "float64", "uint8", "int8", "int32", "int64"]
 
 

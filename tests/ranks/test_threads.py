@@ -15,7 +15,7 @@ from kit import Side, array, assert_close, assert_identical, assert_near, mlp
 import kvstore_hvd
 from kvstore_hvd.training import preemption
 
-pytestmark = pytest.mark.ranks(2, 3)
+pytestmark = [pytest.mark.ranks(2, 3), pytest.mark.under_gloo]
 
 
 def side_by_side(rank, work, count=2):
@@ -124,6 +124,7 @@ def signal_from_outside(pids):
     os.system(f"kill -s TERM {' '.join(map(str, pids))}")
 
 
+@pytest.mark.under_gloo(False)
 def test_a_pool_outlives_a_schedulers_signal_and_ends_when_it_is_told(kv, handlers):
     with multiprocessing.Pool(1) as early:
         assert not kvstore_hvd.preempted(kv)
@@ -143,6 +144,7 @@ def files_of(pid):
     return " ".join(os.path.realpath(f"{folder}/{name}") for name in os.listdir(folder))
 
 
+@pytest.mark.under_gloo(False)
 def test_a_child_keeps_none_of_our_files_open(kv, folder, monkeypatch):
     side, writing, forked = Side(kv), threading.Event(), threading.Event()
     net = side.start(mlp())

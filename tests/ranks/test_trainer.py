@@ -26,6 +26,8 @@ from mxnet.gluon import nn
 
 import kvstore_hvd
 
+pytestmark = pytest.mark.by_horovod
+
 UNEVEN = [5, 3, 2]
 several = pytest.mark.ranks(2, 3)
 

@@ -25,6 +25,8 @@ from kit import (
 from mxnet import gluon
 from mxnet.gluon import nn
 
+pytestmark = pytest.mark.by_horovod
+
 
 @pytest.fixture
 def kv(small_buckets):

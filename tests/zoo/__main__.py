@@ -8,7 +8,8 @@ import sys
 import tempfile
 import time
 
-from ci.launch import LOCAL_MPIRUN, ROOT, Running
+from harness.launch import LOCAL_MPIRUN, ROOT, Running
+
 from zoo.table import MODELS, MODES, TOOLKITS, TRIALS
 
 MODELS_IN_A_JOB = 4

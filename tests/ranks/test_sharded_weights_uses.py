@@ -26,7 +26,7 @@ import kvstore_hvd
 from kvstore_hvd import checkpoint, own_shard, shard_parameters
 from kvstore_hvd.model_parallel.sharded import pager
 
-pytestmark = pytest.mark.ranks(2, 3)
+pytestmark = [pytest.mark.ranks(2, 3), pytest.mark.by_horovod, pytest.mark.splits]
 operators = mx.np if MXNET_2 else mx.nd
 hybridized_or_not = pytest.mark.parametrize("hybridized", [False, True])
 
@@ -124,6 +124,7 @@ def test_recurrent_layers(kv, kind):
     like_replicated(kv, make, run, shape=(3, 5))
 
 
+@pytest.mark.under_gloo
 def test_views_that_outlive_their_weight_and_detached_ones(kv):
     def scenario(side):
         net = start(side, mlp())
@@ -277,6 +278,7 @@ def test_a_moving_average_needs_no_communication(kv):
 
 
 @hybridized_or_not
+@pytest.mark.under_gloo
 def test_ranks_make_different_numbers_of_inference_passes(kv, hybridized):
     side = Side(kv)
     net, plain = start(side, mlp()), Side(kv, alone=True).start(mlp())
@@ -288,6 +290,7 @@ def test_ranks_make_different_numbers_of_inference_passes(kv, hybridized):
 
 
 @pytest.mark.parametrize("way", ["accumulation", "join"])
+@pytest.mark.under_gloo
 def test_ranks_make_different_numbers_of_training_passes(kv, way):
     def backward(net, step, ranks):
         with autograd.record():
@@ -353,6 +356,7 @@ def test_gluons_clipping_and_zeroing_by_assignment(kv):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
+@pytest.mark.under_gloo
 def test_other_types_and_shapes_whose_first_axis_is_short(kv, dtype):
     class Odd(nn.Block):
         def __init__(self):

@@ -8,6 +8,8 @@ import kvstore_hvd
 from kvstore_hvd.comm import job
 from kvstore_hvd.comm.library import horovod, mpi
 
+pytestmark = [pytest.mark.by_horovod, pytest.mark.under_gloo, pytest.mark.splits]
+
 
 @pytest.mark.ranks(3)
 @both_modes

@@ -11,6 +11,8 @@ from mxnet import autograd, gluon
 from kvstore_hvd import Mesh, Pipeline, checkpoint, nn
 from kvstore_hvd.model_parallel.recomputation import Recomputation
 
+pytestmark = pytest.mark.splits
+
 
 def seed(number):
     mx.random.seed(number)

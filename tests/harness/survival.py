@@ -1,20 +1,13 @@
-"""Disturbs tests/jobs/survivor.py under `kvstore-hvd launch`.
+"""Disturbs tests/jobs/survivor.py under `kvstore-hvd launch`."""
 
-python ci/survival.py --kills 50 [--sharded]    kills ranks at random, and compares the weights
-"""
-
-import argparse
 import contextlib
 import json
 import os
 import random
 import signal
-import sys
-import tempfile
 import time
-from pathlib import Path
 
-from launch import JOB_PATH, ROOT, Running
+from harness.launch import JOB_PATH, ROOT, Running
 
 SCRIPT = ROOT / "tests" / "jobs" / "survivor.py"
 ON_LOOPBACK = "-np", 2, "-H", "localhost:2", "--network-interface", "lo"
@@ -64,22 +57,3 @@ def kill_at_random(folder, kills, *arguments, seed=0):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(chance.choice(ranks), signal.SIGKILL)
         return job.wait(300)
-
-
-def main():
-    parser = argparse.ArgumentParser(description="Kills ranks at random, and compares the weights.")
-    parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--sharded", action="store_true")
-    args = parser.parse_args()
-    arguments = "--epochs", args.kills // 2 + 2, *["--sharded"] * args.sharded
-    with tempfile.TemporaryDirectory() as folder:
-        expected = undisturbed(Path(folder, "undisturbed"), *arguments)
-        output = kill_at_random(Path(folder, "killed"), args.kills, *arguments, seed=1).check()
-        same = result(Path(folder, "killed")) == expected
-    restarts = output.count("kvstore-hvd launch: restart")
-    print(f"After {restarts} restarts, the weights are {'the same' if same else 'DIFFERENT'}.")
-    return not same or restarts != args.kills
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -27,7 +27,7 @@ import kvstore_hvd
 from kvstore_hvd import checkpoint, mxcompat, shard_parameters
 from kvstore_hvd.model_parallel.sharded import pager
 
-pytestmark = pytest.mark.ranks(2, 3, 4)
+pytestmark = [pytest.mark.ranks(2, 3, 4), pytest.mark.by_horovod, pytest.mark.splits]
 once = pytest.mark.ranks(3)
 
 

@@ -13,6 +13,8 @@ from kvstore_hvd.native.passes import Pass
 from kvstore_hvd.optim.rules.fused import FusedRule
 from kvstore_hvd.optim.state import arrays_of
 
+pytestmark = pytest.mark.by_horovod
+
 EPSILON = {"epsilon": 1e-3}
 RULES = {
     "adam": ("adam", {"beta1": 0.7, **EPSILON}),

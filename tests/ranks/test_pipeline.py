@@ -15,6 +15,8 @@ from mxnet import gluon
 from kvstore_hvd import Mesh, Pipeline, checkpoint, nn
 from kvstore_hvd.model_parallel.pipeline import params_file
 
+pytestmark = [pytest.mark.under_gloo, pytest.mark.splits]
+
 X, Y = [[1, 2, 3, 4, 5], [0, 1, 0, 1, 0]], [[1], [2]]
 
 

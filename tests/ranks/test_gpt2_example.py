@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from harness.launch import ROOT
 from kit import array, assert_close, assert_near, weights
-from launch import ROOT
 
 import kvstore_hvd
 
-pytestmark = [pytest.mark.ranks(2), pytest.mark.first_cpu]
+pytestmark = [pytest.mark.ranks(2), pytest.mark.first_cpu, pytest.mark.splits]
 
 WORDS, UNITS, HEADS, LAYERS, POSITIONS = 23, 12, 3, 2, 8  # two ranks get unequal slices
 MODES = ["", "--shard optimizer", "--shard weights", "--tensor 2", "--pipeline 2"]

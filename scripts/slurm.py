@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from launch import ROOT, Running
+from harness.launch import ROOT, Running
 
 CONFIGURATION = """
 ClusterName=test

@@ -10,6 +10,8 @@ from mxnet import gluon
 import kvstore_hvd
 from kvstore_hvd import DistributedSampler
 
+pytestmark = pytest.mark.by_horovod
+
 
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_shards_are_equal_and_reshuffled(kv, drop_last):
@@ -29,6 +31,7 @@ def test_shards_are_equal_and_reshuffled(kv, drop_last):
 @both_modes
 @pytest.mark.parametrize("clipped", [False, True])
 @pytest.mark.parametrize("batches", [(4, 4, 5), (1, 3, 2), (0, 2, 3), (3, 1, 0)])
+@pytest.mark.under_gloo
 def test_join_equals_one_process_on_each_steps_samples(small_buckets, sharded, batches, clipped):
     kv = small_buckets
 

@@ -11,6 +11,8 @@ from mxnet import gluon
 
 from kvstore_hvd import Mesh, Pipeline, checkpoint, nn
 
+pytestmark = pytest.mark.splits
+
 LAYERWISE = {
     "lars": ("lars", {"eta": 0.1, "momentum": 0.9}),
     "lars, plain": ("lars", {"eta": 0.1, "clip_gradient": 0.1}),

@@ -29,7 +29,7 @@ from kvstore_hvd.frontends.trainer import replica_of
 from kvstore_hvd.mxcompat import dropout, generators, pickling
 from kvstore_hvd.params.rows import add_up
 
-pytestmark = pytest.mark.ranks(3)
+pytestmark = [pytest.mark.ranks(3), pytest.mark.splits]
 
 
 @pytest.fixture(autouse=True)

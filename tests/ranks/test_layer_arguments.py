@@ -15,6 +15,8 @@ from mxnet import gluon
 
 from kvstore_hvd import nn
 
+pytestmark = pytest.mark.splits
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape)

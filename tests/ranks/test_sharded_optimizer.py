@@ -8,6 +8,8 @@ import kvstore_hvd
 from kvstore_hvd.comm.library import horovod
 from kvstore_hvd.optim.state import map_state
 
+pytestmark = [pytest.mark.by_horovod, pytest.mark.under_gloo]
+
 BUILT_IN = sorted(
     name
     for name, kind in mx.optimizer.Optimizer.opt_registry.items()
@@ -35,6 +37,7 @@ def matrices():
 
 @several
 @pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.under_gloo(False)
 def test_every_built_in_optimizer(kv, name, folder):
     """With a checkpoint in the middle, from which a new model and Trainer go on."""
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from launch import JOB_PATH, launcher, run
+from harness.launch import JOB_PATH, launcher, run
 
 
 @pytest.mark.by_hand

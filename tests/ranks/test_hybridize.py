@@ -9,6 +9,8 @@ from mxnet import gluon
 
 from kvstore_hvd import nn
 
+pytestmark = pytest.mark.splits
+
 
 def normal(*shape):
     return array(np.random.default_rng(shape).normal(size=shape))

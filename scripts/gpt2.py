@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from launch import ROOT, launch, run
+from harness.launch import ROOT, launch, run
 
 import kvstore_hvd
 
@@ -41,7 +41,7 @@ def sentences():
 
 def logits_error(source, python, folder):
     text, path = " ".join(sentences()[:3]), folder / "reference.npz"
-    run(python, "ci/gpt2_reference.py", source, text, path, timeout=1800).check()
+    run(python, "scripts/gpt2_reference.py", source, text, path, timeout=1800).check()
     reference, config = np.load(path), pretrained.read_config(source)
     tokens = [pretrained.read_tokenizer(source).encode(text).ids]
     np.testing.assert_array_equal(tokens, reference["tokens"])

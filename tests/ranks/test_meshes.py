@@ -10,6 +10,8 @@ from mxnet import gluon
 import kvstore_hvd
 from kvstore_hvd import Mesh, Pipeline, checkpoint, nn
 
+pytestmark = [pytest.mark.by_horovod, pytest.mark.under_gloo, pytest.mark.splits]
+
 SETTINGS = {"learning_rate": 0.3, "momentum": 0.9}
 
 

@@ -15,7 +15,7 @@ create "$folder/compiler" cuda-version=12.2 cuda-nvcc-tools cuda-nvcc-impl cuda-
 mkdir -p "$folder/stub"
 ln -sf "$folder/compiler/targets/x86_64-linux/lib/stubs/libcuda.so" "$folder/stub/libcuda.so.1"
 
-test -x "$folder/bin/pip" || "$(sh ci/find_python.sh)" -m venv "$folder"
+test -x "$folder/bin/pip" || "$(sh scripts/find_python.sh)" -m venv "$folder"
 export PATH="$folder/bin:$folder/compiler/bin:$PATH"
 export LD_LIBRARY_PATH="$folder/libraries/lib:$folder/stub"
 export HOROVOD_NCCL_HOME="$folder/libraries"

@@ -8,7 +8,7 @@ import re
 import statistics
 import sys
 
-from launch import run
+from harness.launch import run
 
 SCRIPT = "examples/toolkits/deepar.py"
 COMMANDS = {

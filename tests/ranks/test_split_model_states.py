@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 from models import assert_parts_close
-from test_parallel_meshes import Plain, Spread, train
+from test_meshes import Plain, Spread, train
 
 from kvstore_hvd.data_parallel import states_parts
+
+pytestmark = pytest.mark.splits
 
 
 def grids(*sizes):

@@ -8,8 +8,8 @@ import sys
 
 import mxnet as mx
 import pytest
+from harness.launch import ROOT, run
 from kit import assert_array_equal
-from launch import ROOT, run
 
 pytestmark = pytest.mark.by_hand
 EXAMPLES = ROOT / "examples" / "toolkits"

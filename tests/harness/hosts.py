@@ -1,6 +1,6 @@
 """Several hosts on one machine: network namespaces joined by a bridge, which needs root.
 
-python ci/hosts.py [--rate 1gbit] COMMAND...    runs COMMAND on 2 hosts of 2 ranks
+python tests/harness/hosts.py [--rate 1gbit] COMMAND...    runs COMMAND on 2 hosts of 2 ranks
 """
 
 import argparse

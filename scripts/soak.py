@@ -1,12 +1,12 @@
 """Too long for CI: many clean exits, and many steps and Trainers with flat memory.
 
-python ci/soak.py [--exits 100] [--steps 100000] [--trainers 1000]
+make soak ARGS="[--exits 100] [--steps 100000] [--trainers 1000]"
 """
 
 import argparse
 import sys
 
-from launch import launch
+from harness.launch import launch
 
 
 def main():

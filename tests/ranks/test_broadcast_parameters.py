@@ -20,6 +20,8 @@ from mxnet import gluon
 
 from kvstore_hvd import Mesh, Pipeline, broadcast_parameters, nn
 
+pytestmark = [pytest.mark.under_gloo, pytest.mark.splits]
+
 
 def drawn(net, seed, contexts=None):
     mx.random.seed(seed)

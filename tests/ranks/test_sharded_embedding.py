@@ -27,7 +27,7 @@ import kvstore_hvd
 from kvstore_hvd import checkpoint, nn
 from kvstore_hvd.model_parallel import drawing
 
-pytestmark = pytest.mark.ranks(1, 2, 3, 4)
+pytestmark = [pytest.mark.ranks(1, 2, 3, 4), pytest.mark.under_gloo]
 ROWS, WIDTH = 41, 3
 VALUES = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype("float32")
 OPTIMIZERS = {
