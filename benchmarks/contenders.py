@@ -61,7 +61,7 @@ class DistributedTrainer(Alone):
 
         if tuned:
             os.environ["KVSTORE_HVD_SHARED_MEMORY"] = "0"  # its gradients are born as MXNet's are
-            from kvstore_hvd.comm import tuning
+            from kvstore_hvd.process import tuning
 
             tuning.set_defaults(600)
             with tuning.polite_threads():

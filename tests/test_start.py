@@ -102,7 +102,7 @@ def test_an_asynchronous_store_cannot_be_replaced():
 def test_ranks_share_the_cores_unless_the_user_chose(chosen):
     code = """
 import json, os, mxnet as mx, threadpoolctl, kvstore_hvd
-from kvstore_hvd.comm import tuning
+from kvstore_hvd.process import tuning
 kv = kvstore_hvd.create()
 found = []
 pools = threadpoolctl.ThreadpoolController().lib_controllers
@@ -258,7 +258,7 @@ for _ in range(2):  # before and after Horovod's restart
     assert kv.reducescatter(own).asnumpy().tolist() == [[3], [6]][kv.rank]
     assert kv.alltoall(own).asnumpy().tolist() == [[1, 2], [2, 4]][kv.rank]
     assert kv.broadcast_object(kv.rank, 1) == 1
-    kvstore_hvd.comm.job.current()._allow_process_sets()
+    kvstore_hvd.job.current()._allow_process_sets()
 with pytest.raises(RuntimeError, match="NaiveEngine"):
     kvstore_hvd.Pipeline([mx.gluon.nn.Dense(2), mx.gluon.nn.Dense(2)], kvstore=kv)
 """

@@ -7,12 +7,12 @@ from typing import Any
 
 from mxnet.gluon import Trainer
 
-from kvstore_hvd import mxcompat
+from kvstore_hvd import job, mxcompat
 from kvstore_hvd.checkpoint import background as in_background
 from kvstore_hvd.checkpoint import capture, folder, manifest, owners, reader
 from kvstore_hvd.checkpoint.restore import LoadPlan
 from kvstore_hvd.checkpoint.training import Net, Several, TrainingState
-from kvstore_hvd.comm import handshake, job
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.files import StrPath, local_path
 from kvstore_hvd.store import Horovod
 from kvstore_hvd.training.sampler import DistributedSampler

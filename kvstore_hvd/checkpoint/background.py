@@ -19,8 +19,9 @@ from typing import Any, Callable
 from kvstore_hvd import files
 from kvstore_hvd.checkpoint import folder, generations, manifest
 from kvstore_hvd.checkpoint.folder import Part
-from kvstore_hvd.comm import handshake, log
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.process import log
 
 _TRAILER_BYTES = 4
 # Any data, followed by its own CRC-32, has this CRC-32. So the manifest is known in advance.

@@ -20,9 +20,9 @@ from kvstore_hvd.checkpoint.reader import Reader
 from kvstore_hvd.checkpoint.training import TrainingState
 from kvstore_hvd.checkpoint.trees import Array
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.comm.scratch import HostArray
 from kvstore_hvd.data_parallel import drift
 from kvstore_hvd.mxcompat import modules, optimizers
+from kvstore_hvd.mxcompat.scratch import HostArray
 from kvstore_hvd.optim import settings
 from kvstore_hvd.params.placement import placement_of, set_whole_shape
 from kvstore_hvd.params.rows import with_all_rows

@@ -1,1 +1,1 @@
-"""Group and its back ends, and the job's start, watchdog and exit."""
+"""Transport: Group, the back ends that carry its collectives, and the header."""

@@ -13,8 +13,8 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from kvstore_hvd.arrays import byte_size, empty_like, flat_copy
 from kvstore_hvd.comm import direct
-from kvstore_hvd.comm.arrays import byte_size, empty_like, flat_copy
 from kvstore_hvd.comm.group import Group, OutputBuffer
 from kvstore_hvd.comm.process_set import check_whole_size
 from kvstore_hvd.plans.layout import end_to_end, even_spans

@@ -21,7 +21,7 @@ from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple, Union
 
 from kvstore_hvd import messages
-from kvstore_hvd.comm import threads
+from kvstore_hvd.process import threads
 
 # A channel's number, or else its line of the script, its thread, and a count among those alike.
 Identity = Union[int, tuple[str, int]]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd.comm.arrays import byte_size, dtype_name
+from kvstore_hvd.arrays import byte_size, dtype_name
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.plans.layout import end_to_end, fill_buckets
 

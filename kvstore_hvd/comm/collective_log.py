@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Callable
 
-from kvstore_hvd.comm import log
 from kvstore_hvd.plans.stalls import HANDSHAKE, Phase, Ranks, Status, compact
+from kvstore_hvd.process import log
 
 # Every Trainer brings new names, so they are counted in a fixed number of slots. A rank that is
 # behind in a slot is behind in one of its names.

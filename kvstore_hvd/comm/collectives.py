@@ -13,8 +13,8 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
+from kvstore_hvd.arrays import dtype_name, empty_like
 from kvstore_hvd.comm import blocking
-from kvstore_hvd.comm.arrays import dtype_name, empty_like
 from kvstore_hvd.comm.blocking import OPS, gather_unchecked, reduce_unchecked
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.comm.handshake import meet

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd.comm.arrays import empty_like
+from kvstore_hvd.arrays import empty_like
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.comm.scratch import HostArray
+from kvstore_hvd.mxcompat.scratch import HostArray
 from kvstore_hvd.plans.layout import end_to_end, even_spans
 
 _UFUNCS: dict[str, np.ufunc] = {

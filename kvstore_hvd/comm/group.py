@@ -22,14 +22,14 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import devices
-from kvstore_hvd.comm.arrays import byte_size
+from kvstore_hvd.arrays import byte_size
 from kvstore_hvd.comm.channels import Channel, Channels
 from kvstore_hvd.comm.collective_log import CollectiveLog
 from kvstore_hvd.comm.messenger import Messenger
 from kvstore_hvd.comm.process_set import ProcessSet, check_whole_size
-from kvstore_hvd.comm.scratch import Scratch
 from kvstore_hvd.mxcompat import pickling
 from kvstore_hvd.mxcompat.arrays import view
+from kvstore_hvd.mxcompat.scratch import Scratch
 from kvstore_hvd.native import clock
 from kvstore_hvd.plans.layout import end_to_end, even_spans
 from kvstore_hvd.plans.stalls import HANDSHAKE, Ranks

@@ -22,10 +22,10 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from kvstore_hvd.comm import threads
 from kvstore_hvd.comm.channels import Caller, Identity, are_one_store, have_one_thread
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.plans.stalls import HANDSHAKE, name_ranks, remedy
+from kvstore_hvd.process import threads
 
 Facts = dict[str, Any]
 Numbers = Sequence[float]

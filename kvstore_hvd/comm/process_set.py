@@ -13,7 +13,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import devices
-from kvstore_hvd.comm.arrays import byte_size
+from kvstore_hvd.arrays import byte_size
 from kvstore_hvd.comm.library import horovod, mpi, operations
 from kvstore_hvd.mxcompat.c_api import check_call
 from kvstore_hvd.plans.stalls import Ranks

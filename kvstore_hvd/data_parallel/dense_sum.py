@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd.comm import host, log
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.job import host
 from kvstore_hvd.native import clock
 from kvstore_hvd.options import Options
 from kvstore_hvd.params.provenance import Gradient, zero
+from kvstore_hvd.process import log
 from kvstore_hvd.reduce.buckets import Bucket, Buckets
 from kvstore_hvd.reduce.reducers.allreduce import Allreduce
 from kvstore_hvd.reduce.reducers.base import Reducer

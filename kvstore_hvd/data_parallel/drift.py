@@ -14,8 +14,7 @@ from collections.abc import Hashable, Sequence
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import messages, mxcompat
-from kvstore_hvd.comm import job
+from kvstore_hvd import job, messages, mxcompat
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.native.packing import add_checksum, checksum_of
 from kvstore_hvd.params.param import Param

@@ -11,8 +11,8 @@ from typing import Any, Callable, NamedTuple
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer, Updater
 
-from kvstore_hvd import messages, mxcompat
-from kvstore_hvd.comm import handshake, job
+from kvstore_hvd import job, messages, mxcompat
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import facts, states_file, weights
 from kvstore_hvd.data_parallel.drift import DriftCheck

@@ -10,8 +10,8 @@ from typing import Any
 from mxnet.gluon import Parameter
 
 from kvstore_hvd import messages, mxcompat
-from kvstore_hvd.comm import host
 from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd.job import host
 from kvstore_hvd.mxcompat import methods
 from kvstore_hvd.native import arena
 from kvstore_hvd.params.provenance import history

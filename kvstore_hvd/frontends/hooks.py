@@ -20,8 +20,8 @@ from mxnet.gluon import Parameter, Trainer
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer, Updater
 
-from kvstore_hvd import mxcompat
-from kvstore_hvd.comm import collective_log, job, launcher, orphans
+from kvstore_hvd import job, mxcompat
+from kvstore_hvd.comm import collective_log
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import drift, weights
 from kvstore_hvd.files import StrPath
@@ -48,6 +48,7 @@ from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.params.provenance import history
 from kvstore_hvd.params.rows import pull_rows
 from kvstore_hvd.plans.stalls import Ranks
+from kvstore_hvd.process import launcher, orphans
 from kvstore_hvd.store import keys
 
 # Each is given a backward pass's heads, and whether it writes to the variables' gradients.

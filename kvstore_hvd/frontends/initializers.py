@@ -15,13 +15,13 @@ from typing import NamedTuple
 import numpy as np
 from mxnet.gluon import Parameter
 
-from kvstore_hvd import mxcompat, randomness
-from kvstore_hvd.comm import job, launcher
+from kvstore_hvd import job, mxcompat, randomness
 from kvstore_hvd.comm.coalesced import broadcast_arrays
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel.drift import fingerprint
 from kvstore_hvd.frontends.wrapping import Method, wrap
 from kvstore_hvd.mxcompat import methods
+from kvstore_hvd.process import launcher
 
 
 class _Draw(NamedTuple):

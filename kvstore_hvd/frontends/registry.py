@@ -7,9 +7,9 @@ import sys
 
 import mxnet as mx
 
-from kvstore_hvd import messages
-from kvstore_hvd.comm import job, launcher
+from kvstore_hvd import job, messages
 from kvstore_hvd.options import switch_variable
+from kvstore_hvd.process import launcher
 from kvstore_hvd.store import Horovod, derive
 
 _names = {"horovod"}

@@ -14,8 +14,8 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import devices
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.comm.scratch import HostArray
 from kvstore_hvd.model_parallel.functions import FORWARD_NAME
+from kvstore_hvd.mxcompat.scratch import HostArray
 
 
 class BatchStatistics:

@@ -11,8 +11,8 @@ from mxnet.initializer import Initializer
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat, randomness
+from kvstore_hvd.arrays import dtype_name
 from kvstore_hvd.comm import handshake
-from kvstore_hvd.comm.arrays import dtype_name
 from kvstore_hvd.comm.coalesced import broadcast_arrays
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.model_parallel.block import Parameters, by_name, group_of

@@ -19,8 +19,8 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd import mxcompat, randomness
 from kvstore_hvd.comm.coalesced import broadcast_arrays
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.comm.scratch import HostArray
 from kvstore_hvd.mxcompat.parameters import Init
+from kvstore_hvd.mxcompat.scratch import HostArray
 from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.plans.boxes import Box, Shape
 from kvstore_hvd.plans.deals import copy_shared

@@ -21,7 +21,7 @@ import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.comm.arrays import dtype_name, empty_like, empty_shapes
+from kvstore_hvd.arrays import dtype_name, empty_like, empty_shapes
 from kvstore_hvd.comm.blocking import gather_unchecked, reduce_unchecked
 from kvstore_hvd.comm.collectives import agree_on_rows
 from kvstore_hvd.comm.group import Group

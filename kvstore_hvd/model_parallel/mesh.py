@@ -6,8 +6,8 @@ import numbers
 
 import numpy as np
 
-from kvstore_hvd import randomness
-from kvstore_hvd.comm import handshake, job
+from kvstore_hvd import job, randomness
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.store import Horovod, derive, internals
 
 

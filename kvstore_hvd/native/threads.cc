@@ -46,7 +46,7 @@ extern "C" void kvstore_hvd_set_alarm(double seconds, const char* text) {
   alarm_state.text = text;
 }
 
-// A task for MXNet's engine. `call` is mirrored in comm/tuning.py.
+// A task for MXNet's engine. `call` is mirrored in process/tuning.py.
 extern "C" void kvstore_hvd_limit_threads(void*, void* call) {
   struct Call {
     int (*set)(int);

@@ -16,8 +16,8 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.comm.scratch import from_host
 from kvstore_hvd.mxcompat.autograd import set_fresh_grad
+from kvstore_hvd.mxcompat.scratch import from_host
 from kvstore_hvd.native.packing import FreshFlags
 from kvstore_hvd.params.provenance import Gradient, history
 from kvstore_hvd.params.rows import from_rows, no_rows

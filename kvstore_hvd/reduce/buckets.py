@@ -11,7 +11,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import devices
-from kvstore_hvd.comm.arrays import byte_size, dtype_name
+from kvstore_hvd.arrays import byte_size, dtype_name
 from kvstore_hvd.comm.group import Group, OutputBuffer
 from kvstore_hvd.native.packing import Copies, Copy
 from kvstore_hvd.params.param import Param

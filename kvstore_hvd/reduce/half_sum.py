@@ -6,7 +6,7 @@ from __future__ import annotations
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd.comm.arrays import byte_size
+from kvstore_hvd.arrays import byte_size
 from kvstore_hvd.comm.group import Group, OutputBuffer
 from kvstore_hvd.comm.process_set import MAX_WHOLE_BYTES
 from kvstore_hvd.native import codecs as native

@@ -9,7 +9,7 @@ from typing import Union
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.comm.arrays import dtype_name
+from kvstore_hvd.arrays import dtype_name
 from kvstore_hvd.comm.process_set import DTYPES
 from kvstore_hvd.errors import (
     ArgumentTypeError,

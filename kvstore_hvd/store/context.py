@@ -7,8 +7,8 @@ from typing import Callable
 
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group, Traffic
-from kvstore_hvd.comm.scratch import Scratch
 from kvstore_hvd.data_parallel.replica import Replica
+from kvstore_hvd.mxcompat.scratch import Scratch
 from kvstore_hvd.options import Options
 from kvstore_hvd.store.keys import Keys
 

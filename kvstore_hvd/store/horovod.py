@@ -16,8 +16,8 @@ import numpy as np
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer, Updater
 
-from kvstore_hvd import mxcompat
-from kvstore_hvd.comm import collectives, handshake, job
+from kvstore_hvd import job, mxcompat
+from kvstore_hvd.comm import collectives, handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import weights
 from kvstore_hvd.errors import ArgumentValueError, CallOrderError, MXNetTypeError, MXNetValueError

@@ -6,7 +6,7 @@ import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import devices, mxcompat
-from kvstore_hvd.comm.arrays import byte_size
+from kvstore_hvd.arrays import byte_size
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.native.packing import copy_bytes
 from kvstore_hvd.reduce.encoded_sum import EncodedSum

@@ -8,7 +8,7 @@ from typing import Any, Callable, Union
 
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd.comm.arrays import dtype_name
+from kvstore_hvd.arrays import dtype_name
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.comm.process_set import DTYPES
 from kvstore_hvd.errors import MXNetKeyError, MXNetTypeError, MXNetValueError

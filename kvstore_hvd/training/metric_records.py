@@ -15,10 +15,11 @@ from typing import Any
 
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd.comm import job, launcher
+from kvstore_hvd import job
 from kvstore_hvd.frontends.wrapping import Method, wrap
 from kvstore_hvd.mxcompat import metrics
 from kvstore_hvd.mxcompat.metrics import Metric, State, metric
+from kvstore_hvd.process import launcher
 from kvstore_hvd.training.metric_code import uses
 
 RECORD = "horovod_record"

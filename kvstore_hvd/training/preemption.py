@@ -7,8 +7,9 @@ import threading
 from types import FrameType
 from typing import Any
 
-from kvstore_hvd.comm import events, handshake, log
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.native.library import library
+from kvstore_hvd.process import events, log
 from kvstore_hvd.store import Horovod, internals
 
 SIGNALS = signal.SIGTERM, signal.SIGUSR1

@@ -11,8 +11,7 @@ from typing import Any
 
 import mxnet as mx
 
-from kvstore_hvd import messages
-from kvstore_hvd.comm import job
+from kvstore_hvd import job, messages
 from kvstore_hvd.data_parallel import passes
 from kvstore_hvd.plans.epochs import Division, Order
 from kvstore_hvd.store import Horovod

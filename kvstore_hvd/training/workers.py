@@ -19,10 +19,11 @@ from typing import Any
 import mxnet as mx
 import psutil
 
-from kvstore_hvd.comm import exits, job, launcher, threads
+from kvstore_hvd import job
 from kvstore_hvd.frontends.wrapping import Method, wrap
 from kvstore_hvd.mxcompat import loaders
 from kvstore_hvd.native.library import library
+from kvstore_hvd.process import exits, launcher, threads
 from kvstore_hvd.training import preemption
 
 _forking = threading.local()

@@ -17,8 +17,7 @@ from mxnet import gluon
 import kvstore_hvd
 from fuzz.networks import WORDS, Network, own_rows, samples, squared_error
 from fuzz.trainers import make_trainer, optimizer_state
-from kvstore_hvd import checkpoint, nn
-from kvstore_hvd.comm import job
+from kvstore_hvd import checkpoint, job, nn
 
 SLICED_AXES = {"middle.0.0.weight": 0, "middle.0.0.bias": 0, "middle.0.1.weight": 1}
 MAX_NORM = 1.5

@@ -5,7 +5,7 @@ import pytest
 from kit import both_modes, compare, mlp
 
 import kvstore_hvd
-from kvstore_hvd.comm import job
+from kvstore_hvd import job
 from kvstore_hvd.comm.library import horovod, mpi
 
 pytestmark = [pytest.mark.by_horovod, pytest.mark.under_gloo, pytest.mark.splits]

@@ -4,7 +4,7 @@
     rank.py signal JOB NUMBER
 
 The command may be a shell script that runs Python. A signal must then reach the process that has
-made the store, which reports itself (comm/events.py), and the rank must outlive a shell that the
+made the store, which reports itself (process/events.py), and the rank must outlive a shell that the
 signal has killed. So a supervisor stays between the launcher and the command. Its events go to
 `launch` as marked lines on stderr, which every launcher carries from every host.
 

@@ -12,7 +12,7 @@ from mxnet.gluon import Block, Parameter
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.comm.arrays import dtype_name
+from kvstore_hvd.arrays import dtype_name
 from kvstore_hvd.model_parallel.functions import on_tape
 from kvstore_hvd.model_parallel.pipeline.link import Layout, Link, layout_of
 from kvstore_hvd.model_parallel.recomputation import Recomputation

@@ -13,9 +13,9 @@ from mxnet.context import Context
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.comm.arrays import byte_size, dtype_name, flat_copy
+from kvstore_hvd.arrays import byte_size, dtype_name, flat_copy
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.comm.scratch import HostArray
+from kvstore_hvd.mxcompat.scratch import HostArray
 
 Layout = Sequence[tuple[Sequence[int], str]]
 _LAYOUT_BYTES = 2048

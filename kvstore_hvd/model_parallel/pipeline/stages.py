@@ -14,11 +14,12 @@ from mxnet.context import Context
 from mxnet.gluon import Block, Parameter
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import messages, mxcompat
-from kvstore_hvd.comm import handshake, job, pickling
+from kvstore_hvd import job, messages, mxcompat
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.blocking import reduce_unchecked
 from kvstore_hvd.comm.coalesced import broadcast_arrays
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.job import pickling
 from kvstore_hvd.model_parallel.pipeline.executor import Stage
 from kvstore_hvd.model_parallel.pipeline.link import Link, LocalLink
 from kvstore_hvd.mxcompat.parameters import Init

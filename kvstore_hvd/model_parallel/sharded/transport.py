@@ -12,8 +12,8 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.comm import host
 from kvstore_hvd.comm.group import Group, OutputBuffer
+from kvstore_hvd.job import host
 from kvstore_hvd.model_parallel.sharded.whole import Whole
 from kvstore_hvd.native.arena import Form
 from kvstore_hvd.native.packing import Copies, Copy

@@ -10,11 +10,11 @@ from mxnet.ndarray import NDArray
 from numpy.typing import DTypeLike
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.comm.scratch import from_host
 from kvstore_hvd.model_parallel import functions
 from kvstore_hvd.model_parallel.block import CommunicatingBlock, group_of
 from kvstore_hvd.model_parallel.table.parameter import TableParameter
 from kvstore_hvd.mxcompat.parameters import Init
+from kvstore_hvd.mxcompat.scratch import from_host
 from kvstore_hvd.params.outbox import Outbox, Rows
 from kvstore_hvd.store import Horovod
 

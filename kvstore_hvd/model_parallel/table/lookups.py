@@ -14,11 +14,11 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
+from kvstore_hvd.arrays import empty_like
 from kvstore_hvd.comm import handshake
-from kvstore_hvd.comm.arrays import empty_like
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.comm.scratch import from_host
 from kvstore_hvd.errors import MXNetIndexError
+from kvstore_hvd.mxcompat.scratch import from_host
 from kvstore_hvd.plans.deals import Deal
 from kvstore_hvd.reduce.reducers.owned_rows import Routes
 

@@ -12,14 +12,15 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.comm import handshake, pickling
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.comm.scratch import HostArray
 from kvstore_hvd.data_parallel.drift import fingerprint
+from kvstore_hvd.job import pickling
 from kvstore_hvd.model_parallel import drawing
 from kvstore_hvd.model_parallel.table.lookups import Lookup, Lookups
 from kvstore_hvd.model_parallel.table.views import SummedGradient, WholeTable
 from kvstore_hvd.mxcompat.parameters import Init
+from kvstore_hvd.mxcompat.scratch import HostArray
 from kvstore_hvd.mxcompat.tables import RowsParameter
 from kvstore_hvd.params.outbox import Outbox
 from kvstore_hvd.params.placement import Placement, place, placement_of, set_whole_shape

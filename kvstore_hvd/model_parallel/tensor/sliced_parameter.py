@@ -9,8 +9,9 @@ import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat, randomness
-from kvstore_hvd.comm import handshake, pickling
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.job import pickling
 from kvstore_hvd.model_parallel import drawing
 from kvstore_hvd.model_parallel.functions import join_slices
 from kvstore_hvd.mxcompat.parameters import Init, PartialParameter

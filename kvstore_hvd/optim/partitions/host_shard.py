@@ -8,13 +8,13 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd.comm import log
 from kvstore_hvd.native.arena import Form
 from kvstore_hvd.native.passes import Pass, Piece, Sum
 from kvstore_hvd.optim.partitions.replicated import Replicated, Task
 from kvstore_hvd.optim.rules.fused import FusedRule
 from kvstore_hvd.optim.state import OptimizerState, State, arrays_of, map_state
 from kvstore_hvd.params.param import Param
+from kvstore_hvd.process import log
 from kvstore_hvd.reduce.buckets import Bucket
 from kvstore_hvd.reduce.reducers.shared_memory import SharedMemory
 

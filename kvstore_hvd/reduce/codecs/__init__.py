@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd.comm.arrays import dtype_name
+from kvstore_hvd.arrays import dtype_name
 from kvstore_hvd.errors import MXNetValueError
 from kvstore_hvd.reduce.codecs.base import Codec, Shape
 from kvstore_hvd.reduce.codecs.error_feedback import ErrorFeedback

@@ -10,7 +10,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd.comm.arrays import dtype_name
+from kvstore_hvd.arrays import dtype_name
 from kvstore_hvd.mxcompat.operators import uncast
 from kvstore_hvd.plans.layout import end_to_end
 from kvstore_hvd.reduce.codecs.base import Message, Option, Shape, Sum

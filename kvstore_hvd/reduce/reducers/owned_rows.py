@@ -10,7 +10,7 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd.comm import blocking
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.comm.scratch import from_host
+from kvstore_hvd.mxcompat.scratch import from_host
 from kvstore_hvd.params.outbox import Outbox, Rows
 from kvstore_hvd.plans.deals import Deal
 from kvstore_hvd.plans.layout import end_to_end

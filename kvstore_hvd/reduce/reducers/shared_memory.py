@@ -15,7 +15,7 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.comm.handshake import failing_together
-from kvstore_hvd.comm.host import Host
+from kvstore_hvd.job.host import Host
 from kvstore_hvd.native import arena, clock
 from kvstore_hvd.native.passes import Pass, Piece, Sum, accepts
 from kvstore_hvd.params.param import Param

@@ -10,8 +10,8 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import devices
 from kvstore_hvd.comm.group import Group, OutputBuffer
-from kvstore_hvd.comm.scratch import HostArray
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
+from kvstore_hvd.mxcompat.scratch import HostArray
 from kvstore_hvd.params.rows import from_rows, no_rows
 from kvstore_hvd.plans.layout import end_to_end
 

@@ -9,11 +9,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kvstore_hvd.comm import log
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.files import local_path, write_atomically
 from kvstore_hvd.native import clock
 from kvstore_hvd.options import switch_variable
+from kvstore_hvd.process import log
 
 _TABLE, _TRACE = "KVSTORE_HVD_STATS", "KVSTORE_HVD_TRACE"
 _NOTICEABLE = 0.1  # of the job's time

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd.comm import job, launcher, log
+from kvstore_hvd import job
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.comm.handshake import failing_together
 from kvstore_hvd.native import arena
@@ -18,6 +18,7 @@ from kvstore_hvd.native.passes import Team, seat_bytes
 from kvstore_hvd.options import switch_variable
 from kvstore_hvd.plans.layout import end_to_end
 from kvstore_hvd.plans.stalls import Ranks
+from kvstore_hvd.process import launcher, log
 
 _known: weakref.WeakKeyDictionary[job.Job, dict[Ranks, Host | str]] = weakref.WeakKeyDictionary()
 

@@ -19,9 +19,9 @@ from typing import NoReturn
 import mxnet as mx
 import psutil
 
-from kvstore_hvd.comm import log
 from kvstore_hvd.mxcompat.c_api import LIB, SHUTDOWN_HOOK
 from kvstore_hvd.native.library import library
+from kvstore_hvd.process import log
 
 # The seconds that a failed script has for its hooks, threads and exit handlers.
 GRACE = 10.0

@@ -6,9 +6,10 @@ import copyreg
 import pickle
 from typing import Callable
 
-from kvstore_hvd.comm import job, launcher
+from kvstore_hvd import job
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.plans.stalls import Ranks, name_ranks
+from kvstore_hvd.process import launcher
 
 
 class Part:

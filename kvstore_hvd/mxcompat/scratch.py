@@ -16,7 +16,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 from numpy.typing import DTypeLike
 
-from kvstore_hvd.comm.arrays import empty_like
+from kvstore_hvd.arrays import empty_like
 from kvstore_hvd.mxcompat.arrays import view
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
 

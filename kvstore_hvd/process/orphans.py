@@ -15,7 +15,7 @@ import time
 
 import psutil
 
-from kvstore_hvd.comm import exits, launcher
+from kvstore_hvd.process import exits, launcher
 
 GRACE = 7.0  # the seconds that an orphan has to save
 _PAUSE = 0.5

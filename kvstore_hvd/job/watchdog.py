@@ -14,11 +14,11 @@ from typing import NoReturn
 
 import mxnet as mx
 
-from kvstore_hvd.comm import exits, log
 from kvstore_hvd.comm.collective_log import CollectiveLog
-from kvstore_hvd.comm.heartbeat import Heartbeat
-from kvstore_hvd.comm.lifelines import Lifelines
+from kvstore_hvd.job.heartbeat import Heartbeat
+from kvstore_hvd.job.lifelines import Lifelines
 from kvstore_hvd.plans.stalls import Lag, Phase, Status, explain, find_lags, name_ranks
+from kvstore_hvd.process import exits, log
 
 _TICK = 1.0
 _ADVICE = "Ending the job. KVSTORE_HVD_TIMEOUT sets how many seconds ranks wait."

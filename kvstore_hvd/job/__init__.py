@@ -15,26 +15,19 @@ from typing import TYPE_CHECKING, Any, Callable
 import mxnet as mx
 
 from kvstore_hvd import randomness
-from kvstore_hvd.comm import (
-    events,
-    exits,
-    handshake,
-    launcher,
-    orphans,
-    script_calls,
-    tuning,
-    watchdog,
-)
+from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.collective_log import CollectiveLog
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.comm.heartbeat import GlooHeartbeat, Heartbeat, MpiHeartbeat
 from kvstore_hvd.comm.library import core, horovod, mpi, process_sets, skip_mpi_finalize
-from kvstore_hvd.comm.lifelines import Lifelines
 from kvstore_hvd.comm.messenger import Messenger
 from kvstore_hvd.comm.process_set import ProcessSet
-from kvstore_hvd.comm.reports import Reports
+from kvstore_hvd.job import script_calls, watchdog
+from kvstore_hvd.job.heartbeat import GlooHeartbeat, Heartbeat, MpiHeartbeat
+from kvstore_hvd.job.lifelines import Lifelines
+from kvstore_hvd.job.reports import Reports
 from kvstore_hvd.options import DEFAULT_TIMEOUT, Options
 from kvstore_hvd.plans.stalls import Ranks
+from kvstore_hvd.process import events, exits, launcher, orphans, tuning
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

@@ -14,8 +14,8 @@ import secrets
 import select
 import socket
 
-from kvstore_hvd.comm import log
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.process import log
 
 _SECONDS = 10
 _GREETING_BYTES = 48

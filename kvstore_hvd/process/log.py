@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 
-from kvstore_hvd.comm import events
+from kvstore_hvd.process import events
 
 _logger = logging.getLogger("kvstore_hvd")
 

@@ -1,0 +1,1 @@
+"""What a rank does by itself: its launcher's variables, its threads, its log and its exit."""
