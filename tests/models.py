@@ -7,7 +7,7 @@ from mxnet import gluon
 
 from kvstore_hvd import nn
 from kvstore_hvd.params.placement import placement_of
-from kvstore_hvd.plans.deals import Deal
+from kvstore_hvd.plans.row_shards import RowShard
 
 WORDS, UNITS, HEADS, TIME = 11, 10, 5, 3
 
@@ -86,7 +86,7 @@ def own_part(parameter, whole):
     placement = placement_of(parameter)
     if not placement.is_split:
         return whole
-    if isinstance(placement.box, Deal):
+    if isinstance(placement.box, RowShard):
         return whole[placement.box.rows(np.arange(parameter.shape[0]))]
     return whole[tuple(slice(start, start + n) for start, n in zip(*placement.box))]
 

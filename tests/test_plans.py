@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from kvstore_hvd.plans import layout, stalls
 from kvstore_hvd.plans.boxes import Box
-from kvstore_hvd.plans.deals import Deal
 from kvstore_hvd.plans.layout import consecutive_runs
 from kvstore_hvd.plans.matching import Description, match
-from kvstore_hvd.plans.schedules import SCHEDULES, Action
+from kvstore_hvd.plans.row_shards import RowShard
+from kvstore_hvd.plans.schedules import SCHEDULES, StagePass
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -109,8 +109,8 @@ def duration(schedule, microbatches, forward=1, backward=2):
 
     def needs(stage, kind, microbatch):
         source = stage - 1 if kind == "forward" else stage + 1
-        own = [] if kind == "forward" else [Action(stage, "forward", microbatch)]
-        return own + [Action(source, kind, microbatch)] * (0 <= source < schedule.stages)
+        own = [] if kind == "forward" else [StagePass(stage, "forward", microbatch)]
+        return own + [StagePass(source, kind, microbatch)] * (0 <= source < schedule.stages)
 
     while any(queues):
         before = len(ends)
@@ -197,25 +197,25 @@ def test_neither_a_status_nor_a_report_grows_with_the_ranks():
 
 @pytest.mark.parametrize("parts", [1, 2, 3, 8])
 def test_a_deal_gives_each_row_one_place(parts):
-    deals = [Deal((1001, 2), part, parts) for part in range(parts)]
-    held = [deal.rows(np.arange(deal.shape[0])) for deal in deals]
+    row_shards = [RowShard((1001, 2), part, parts) for part in range(parts)]
+    held = [row_shard.rows(np.arange(row_shard.shape[0])) for row_shard in row_shards]
     assert sorted(np.concatenate(held)) == list(range(1001))
-    for deal, rows in zip(deals, held):
-        owners, places = deal.locate(rows)
-        assert set(owners) == {deal.part}
+    for row_shard, rows in zip(row_shards, held):
+        owners, places = row_shard.locate(rows)
+        assert set(owners) == {row_shard.part}
         assert list(places) == list(range(len(rows)))
 
 
 @pytest.mark.parametrize("stride", [1, 2, 4, 1000, 1024])
 def test_a_deal_spreads_ids_of_any_stride(stride):
-    owners, _ = Deal((10**9, 1), 0, 4).locate(np.arange(2000) * stride)
+    owners, _ = RowShard((10**9, 1), 0, 4).locate(np.arange(2000) * stride)
     assert np.bincount(owners).max() < 600
 
 
 def test_a_deal_stays_as_checkpoints_hold_it():
     rows = [0, 1, 5, 6, 7, 2**33]
     expected = [(row + (row // 3 * 0x9E3779B97F4A7C15 % 2**64 >> 32)) % 3 for row in rows]
-    assert list(Deal((2**34, 1), 0, 3).locate(np.array(rows))[0]) == expected
+    assert list(RowShard((2**34, 1), 0, 3).locate(np.array(rows))[0]) == expected
 
 
 @given(st.lists(st.integers(0, 3000)), st.integers(1, 1000))

@@ -18,7 +18,7 @@ from typing import Any, Callable
 
 from kvstore_hvd import files
 from kvstore_hvd.checkpoint import folder, generations, manifest
-from kvstore_hvd.checkpoint.folder import Part
+from kvstore_hvd.checkpoint.folder import TensorPart
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.process import log
@@ -78,7 +78,11 @@ def forgive(failed: list[BackgroundSave], path: Path) -> None:
 
 
 def start(
-    group: Group, path: Path, description: dict[str, Any], parts: dict[str, Part], keep: int | None
+    group: Group,
+    path: Path,
+    description: dict[str, Any],
+    parts: dict[str, TensorPart],
+    keep: int | None,
 ) -> BackgroundSave:
     path = path.absolute()
     with folder.cleared_up_together(group), contextlib.ExitStack() as draft:
@@ -120,12 +124,12 @@ def start(
     return BackgroundSave(path, follow if group.rank else lead)
 
 
-def _copied(part: Part) -> Part:
+def _copied(part: TensorPart) -> TensorPart:
     chunks = list(part.values()) if part.boxes else []
     return part._replace(values=lambda: chunks)
 
 
-def _write(file: Path, parts: dict[str, Part]) -> None:
+def _write(file: Path, parts: dict[str, TensorPart]) -> None:
     unfinished = file.with_suffix(".part")
     try:
         with files.open_private(unfinished, "r+b") as stream:

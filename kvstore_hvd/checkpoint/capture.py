@@ -11,9 +11,9 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat, randomness
 from kvstore_hvd.checkpoint import gradients, objects, owners, trees
-from kvstore_hvd.checkpoint.folder import Part
+from kvstore_hvd.checkpoint.folder import TensorPart
 from kvstore_hvd.checkpoint.learners import Learner
-from kvstore_hvd.checkpoint.parts import Parts
+from kvstore_hvd.checkpoint.parts import TensorParts
 from kvstore_hvd.checkpoint.training import TrainingState
 from kvstore_hvd.checkpoint.trees import Array
 from kvstore_hvd.frontends import gluon_param
@@ -25,9 +25,9 @@ from kvstore_hvd.plans.boxes import Box
 from kvstore_hvd.training.sampler import saved_form, worker_seeds
 
 
-def capture(training: TrainingState, extra: object) -> tuple[dict[str, Any], dict[str, Part]]:
+def capture(training: TrainingState, extra: object) -> tuple[dict[str, Any], dict[str, TensorPart]]:
     mx.nd.waitall()  # a backward pass writes BatchNorm's statistics without telling the engine
-    parts, rank = Parts(), training.group.rank
+    parts, rank = TensorParts(), training.group.rank
     parameters: dict[str, Any] = {name: {} for name in training.parameters}
     trained = {name for learner in training.learners for name in learner.keys}
     for name, parameter in training.parameters.items():
@@ -88,7 +88,7 @@ def _weight(parameter: Parameter) -> NDArray:
 
 
 def _capture_optimizer(
-    training: TrainingState, learner: Learner, parts: Parts, parameters: dict[str, Any]
+    training: TrainingState, learner: Learner, parts: TensorParts, parameters: dict[str, Any]
 ) -> None:
     updater, prefix = learner.updaters()[0], learner.prefix
     if learner.replica:
@@ -113,7 +113,9 @@ def _capture_optimizer(
             parameters[names[key]][f"{prefix}updates"] = count
 
 
-def _capture_compression_memory(training: TrainingState, learner: Learner, parts: Parts) -> None:
+def _capture_compression_memory(
+    training: TrainingState, learner: Learner, parts: TensorParts
+) -> None:
     for name, kind, array in learner.compression_memory():
         parameter = training.parameters[name]
         if kind == "factor":
@@ -124,7 +126,7 @@ def _capture_compression_memory(training: TrainingState, learner: Learner, parts
 
 
 def _encode_state(
-    parts: Parts, prefix: str, name: str, parameter: Parameter, shard: Shard
+    parts: TensorParts, prefix: str, name: str, parameter: Parameter, shard: Shard
 ) -> object:
     numbers = itertools.count()
     placement = placement_of(parameter)
@@ -140,7 +142,7 @@ def _encode_state(
     return trees.encode(shard.state, put)
 
 
-def _describe_learner(learner: Learner, parts: Parts) -> dict[str, Any]:
+def _describe_learner(learner: Learner, parts: TensorParts) -> dict[str, Any]:
     holders, described = learner.holders(), {}
     outermost = {role: holder for role, holder in holders.items() if "." not in role}
     put = parts.numbered(f"{learner.prefix}attribute")

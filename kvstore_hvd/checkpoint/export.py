@@ -9,7 +9,7 @@ import mxnet as mx
 from kvstore_hvd.checkpoint import owners, reader
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.files import local_path, open_atomically
-from kvstore_hvd.mxcompat.params_writer import Piece, write_params
+from kvstore_hvd.mxcompat.params_writer import TensorChunk, write_params
 
 
 def export(path: Path, target: Path, net: str | None) -> int:
@@ -34,13 +34,13 @@ def export(path: Path, target: Path, net: str | None) -> int:
     return len(names)
 
 
-def _piece(saved: reader.Reader, label: str, name: str) -> Piece:
+def _piece(saved: reader.Reader, label: str, name: str) -> TensorChunk:
     tensor = f"weight/{name}"
     if "statistic" in saved.content["parameters"][name]:
-        return Piece(label, saved.shape(tensor), owners.average(saved, name))
+        return TensorChunk(label, saved.shape(tensor), owners.average(saved, name))
     if owners.places_of(saved, tensor):
         raise ValueError(
             f"Each rank had its own '{name}', and a params file holds one. Load the checkpoint on "
             "the ranks that saved it, and call save_parameters on the one that you want."
         )
-    return Piece(label, saved.shape(tensor), saved.read(tensor))
+    return TensorChunk(label, saved.shape(tensor), saved.read(tensor))

@@ -21,14 +21,14 @@ from kvstore_hvd.checkpoint.manifest import region, trained_names
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.plans.boxes import Box, Shape
-from kvstore_hvd.plans.deals import Region
+from kvstore_hvd.plans.row_shards import Region
 
 SHARED = "The folder must be on a file system that all ranks share."
 CHUNK = 1 << 20  # elements of a table that pass through memory at a time
 _OWN_FACTS = "updates", "multipliers", "has_state"
 
 
-class Part(NamedTuple):
+class TensorPart(NamedTuple):
     """What one rank holds of a tensor: the elements of `boxes`, end to end."""
 
     shape: Shape
@@ -38,7 +38,11 @@ class Part(NamedTuple):
 
 
 def write(
-    group: Group, path: Path, description: dict[str, Any], parts: dict[str, Part], keep: int | None
+    group: Group,
+    path: Path,
+    description: dict[str, Any],
+    parts: dict[str, TensorPart],
+    keep: int | None,
 ) -> None:
     with cleared_up_together(group), contextlib.ExitStack() as stack:
         file = begin(group, path, stack)
@@ -74,7 +78,7 @@ def begin(group: Group, path: Path, stack: contextlib.ExitStack) -> Path:
     return data / f"rank{group.rank}.bin"
 
 
-def write_values(stream: BinaryIO, parts: dict[str, Part]) -> int:
+def write_values(stream: BinaryIO, parts: dict[str, TensorPart]) -> int:
     """Returns their checksum, once they are on the disk."""
     checksum = 0
     for part in parts.values():
@@ -91,7 +95,7 @@ def describe(
     group: Group,
     file: Path,
     description: dict[str, Any],
-    parts: dict[str, Part],
+    parts: dict[str, TensorPart],
     checksum: int,
     trailer: int = 0,
 ) -> dict[str, Any]:

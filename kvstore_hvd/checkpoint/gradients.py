@@ -18,20 +18,20 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.checkpoint.learners import Learner
-from kvstore_hvd.checkpoint.parts import Parts
+from kvstore_hvd.checkpoint.parts import TensorParts
 from kvstore_hvd.checkpoint.reader import Reader
 from kvstore_hvd.checkpoint.training import TrainingState
 from kvstore_hvd.params.outbox import Outbox, outboxes
 from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.params.provenance import Gradient, Lineage, history, zero
 from kvstore_hvd.params.rows import from_rows
-from kvstore_hvd.plans.deals import Deal, Region
+from kvstore_hvd.plans.row_shards import Region, RowShard
 
 Entry = dict[str, Any]  # what the manifest says of one device's gradient
 _FLAGS = "fresh", "keeps_sum", "pending", "is_applied", "later_passes"
 
 
-def capture(training: TrainingState, parts: Parts) -> dict[str, list[Entry]]:
+def capture(training: TrainingState, parts: TensorParts) -> dict[str, list[Entry]]:
     found: dict[str, list[Entry]] = {}
     lineages: dict[Lineage | None, int] = {None: 0}
     for name, learner in _learners(training).items():
@@ -124,7 +124,12 @@ def _precedence(gradient: Gradient) -> float:
 
 
 def _add_values(
-    parts: Parts, name: str, parameter: Parameter, learner: Learner, gradient: Gradient, device: int
+    parts: TensorParts,
+    name: str,
+    parameter: Parameter,
+    learner: Learner,
+    gradient: Gradient,
+    device: int,
 ) -> Entry:
     """The sum is that of the distinct terms, each times its factor."""
     placement, array = placement_of(parameter), gradient.array
@@ -148,7 +153,7 @@ def _add_values(
     rows, values = np.arange(0), np.zeros((0, *array.shape[1:]), array.dtype)
     if array.indices.size:
         rows, values = array.indices.asnumpy(), array.data.asnumpy()
-    rows = box.rows(rows) if isinstance(box, Deal) else box.start[0] + rows
+    rows = box.rows(rows) if isinstance(box, RowShard) else box.start[0] + rows
     return {
         "values": parts.add_whole(f"{tensor}/values", values),
         "rows": parts.add_whole(f"{tensor}/rows", rows),
@@ -233,7 +238,7 @@ def _read(saved: Reader, entry: Entry, box: Region) -> tuple[np.ndarray, np.ndar
         zeros = np.zeros(box.shape, saved.tensors[entry["values"]]["dtype"])
         return np.arange(len(zeros) if box.shape else 0), saved.read(entry["values"], box, zeros)
     rows, values = saved.read(entry["rows"]), saved.read(entry["values"])
-    if isinstance(box, Deal):
+    if isinstance(box, RowShard):
         owners, rows = box.locate(rows)
         return rows[owners == box.part], values[owners == box.part]
     rows = rows - box.start[0]

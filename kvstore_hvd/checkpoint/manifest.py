@@ -11,7 +11,7 @@ from typing import Any
 
 from kvstore_hvd import files
 from kvstore_hvd.plans.boxes import Box
-from kvstore_hvd.plans.deals import Deal, Region
+from kvstore_hvd.plans.row_shards import Region, RowShard
 
 NAME = "manifest.json"
 FORMAT = "kvstore_hvd checkpoint"
@@ -111,7 +111,7 @@ def data_folder(path: Path, content: dict[str, Any]) -> Path:
 
 def region(entry: dict[str, Any]) -> Region:
     if "parts" in entry:
-        return Deal(tuple(entry["whole"]), entry["part"], entry["parts"])
+        return RowShard(tuple(entry["whole"]), entry["part"], entry["parts"])
     return Box(tuple(entry["start"]), tuple(entry["shape"]))
 
 

@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvstore_hvd.checkpoint.folder import Part
+from kvstore_hvd.checkpoint.folder import TensorPart
 from kvstore_hvd.checkpoint.reader import Reader
 from kvstore_hvd.checkpoint.training import TrainingState
 from kvstore_hvd.comm import handshake
-from kvstore_hvd.plans.deals import Region
+from kvstore_hvd.plans.row_shards import Region
 from kvstore_hvd.plans.stalls import Ranks, name_ranks
 
 
-class Copy(NamedTuple):
+class RankCopy(NamedTuple):
     """One rank's values of a tensor that other ranks offer too."""
 
     checksum: object
@@ -32,8 +32,8 @@ class Copy(NamedTuple):
 
 
 def divide(
-    training: TrainingState, parts: dict[str, Part]
-) -> tuple[dict[str, Part], dict[str, str]]:
+    training: TrainingState, parts: dict[str, TensorPart]
+) -> tuple[dict[str, TensorPart], dict[str, str]]:
     """What this rank writes, and where its values lie of each tensor in which the ranks differ."""
     group = training.group
     offers = group.gather_objects({n: (p.shape, p.dtype, p.boxes) for n, p in parts.items()})
@@ -122,21 +122,21 @@ def _holders(name: str, offers: list[dict[str, Any]], own_rank: int) -> list[int
     return [rank for rank, offer in found.items() if offer == found[own_rank]]
 
 
-def _copy(training: TrainingState, tensor: str, part: Part) -> Copy:
+def _copy(training: TrainingState, tensor: str, part: TensorPart) -> RankCopy:
     crc = 0
     for chunk in part.values() if part.boxes else ():
         crc = zlib.crc32(np.ascontiguousarray(chunk).reshape(-1).data, crc)
     checksum, name = (part.shape, part.dtype, crc), tensor.removeprefix("weight/")
     state = training.state_of(name) if name != tensor and name in training.parameters else None
     if state is None:
-        return Copy(checksum)
+        return RankCopy(checksum)
     syncs = list(state.syncs.items())
     peers = tuple({rank for sync, _ in syncs for rank in sync.group.ranks})
     edited = any(place in sync.edits for sync, place in syncs)
-    return Copy(checksum, peers, bool(state.gradients), edited)
+    return RankCopy(checksum, peers, bool(state.gradients), edited)
 
 
-def _writers(tensor: str, copies: dict[int, Copy]) -> dict[int, int]:
+def _writers(tensor: str, copies: dict[int, RankCopy]) -> dict[int, int]:
     """For each rank, the first that has the values which it will train on."""
     if len({copy.checksum for copy in copies.values()}) == 1:
         return dict.fromkeys(copies, next(iter(copies)))

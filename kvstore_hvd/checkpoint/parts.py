@@ -9,19 +9,19 @@ from typing import Callable
 import numpy as np
 from mxnet.gluon import Parameter
 
-from kvstore_hvd.checkpoint.folder import CHUNK, Part
+from kvstore_hvd.checkpoint.folder import CHUNK, TensorPart
 from kvstore_hvd.checkpoint.trees import Array
 from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.plans.boxes import Box, Shape
-from kvstore_hvd.plans.deals import Deal, Region
 from kvstore_hvd.plans.layout import Span
+from kvstore_hvd.plans.row_shards import Region, RowShard
 
 
-class Parts:
+class TensorParts:
     """Collects them by name. Their values are read later, one at a time."""
 
     def __init__(self) -> None:
-        self.by_name: dict[str, Part] = {}
+        self.by_name: dict[str, TensorPart] = {}
 
     def add_whole(self, name: str, array: Array) -> str:
         return self._add(name, array.shape, Box.whole(array.shape).cut((0, array.size)), array)
@@ -40,11 +40,11 @@ class Parts:
         def values() -> Iterator[np.ndarray]:
             if isinstance(array, np.ndarray):
                 yield array.copy()  # a save in the background outlasts its caller
-            elif isinstance(boxes[0], Deal):
+            elif isinstance(boxes[0], RowShard):
                 step = CHUNK * len(array) // array.size + 1
                 yield from (array[n : n + step].asnumpy() for n in range(0, len(array), step))
             else:
                 yield array.asnumpy()
 
-        self.by_name[name] = Part(tuple(shape), np.dtype(array.dtype).name, boxes, values)
+        self.by_name[name] = TensorPart(tuple(shape), np.dtype(array.dtype).name, boxes, values)
         return name

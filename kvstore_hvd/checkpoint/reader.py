@@ -18,7 +18,7 @@ from kvstore_hvd.checkpoint.manifest import region
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.plans.boxes import Box, Shape
-from kvstore_hvd.plans.deals import Deal, Region, copy_shared
+from kvstore_hvd.plans.row_shards import Region, RowShard, copy_shared
 
 
 @contextlib.contextmanager
@@ -120,7 +120,7 @@ def _map(file: Path, dtype: np.dtype, offset: int, box: Region) -> np.ndarray:
 
 
 def _are_apart(one: Region, other: Region) -> bool:
-    alike = isinstance(one, Deal) and isinstance(other, Deal) and one.parts == other.parts
+    alike = isinstance(one, RowShard) and isinstance(other, RowShard) and one.parts == other.parts
     return alike and one != other
 
 

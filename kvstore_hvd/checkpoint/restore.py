@@ -26,8 +26,8 @@ from kvstore_hvd.mxcompat.scratch import HostArray
 from kvstore_hvd.optim import settings
 from kvstore_hvd.params.placement import placement_of, set_whole_shape
 from kvstore_hvd.params.rows import with_all_rows
-from kvstore_hvd.plans.deals import Region
 from kvstore_hvd.plans.layout import Span
+from kvstore_hvd.plans.row_shards import Region
 from kvstore_hvd.training.positions import Position
 from kvstore_hvd.training.sampler import (
     DistributedSampler,

@@ -12,7 +12,7 @@ from kvstore_hvd.plans.stalls import Ranks, name_ranks
 from kvstore_hvd.process import launcher
 
 
-class Part:
+class RankGuard:
     """Kept by an object that holds one rank's part of a model, so that no other can unpickle it."""
 
     def __init__(self, group: Group, what: str) -> None:

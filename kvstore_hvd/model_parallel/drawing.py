@@ -23,8 +23,8 @@ from kvstore_hvd.mxcompat.parameters import Init
 from kvstore_hvd.mxcompat.scratch import HostArray
 from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.plans.boxes import Box, Shape
-from kvstore_hvd.plans.deals import copy_shared
 from kvstore_hvd.plans.layout import even_spans
+from kvstore_hvd.plans.row_shards import copy_shared
 
 LEAST_PIECE = 1 << 22  # elements
 _PIECES_IN_A_PART = 16
@@ -32,7 +32,7 @@ _PIECES_IN_A_PART = 16
 _GENERATORS = 1024
 
 
-class _Piece(NamedTuple):
+class _Runs(NamedTuple):
     """Runs of the flat weight, which lie end to end in one array. The last may be shorter."""
 
     starts: Sequence[int]
@@ -104,7 +104,7 @@ def _by_element(
     return np.broadcast_to(value.asnumpy() if isinstance(value, NDArray) else value, shape)
 
 
-def _pieces(size: int, most: int, generators: int) -> Iterator[_Piece]:
+def _pieces(size: int, most: int, generators: int) -> Iterator[_Runs]:
     """Each piece takes the next numbers of every generator, so all end where one draw would."""
     run = -(-size // generators)
     pairs = even_spans(run // 2, -(-size // most))  # normal numbers may come in pairs
@@ -112,10 +112,10 @@ def _pieces(size: int, most: int, generators: int) -> Iterator[_Piece]:
     for start, stop in zip(starts, [*starts[1:], run]):
         lacking = run * generators - size if stop == run else 0
         length = stop - start
-        yield _Piece(range(start, size, run), length, length * generators - lacking)
+        yield _Runs(range(start, size, run), length, length * generators - lacking)
 
 
-def _boxes(whole: Box, piece: _Piece, flat: np.ndarray) -> Iterator[tuple[Box, np.ndarray]]:
+def _boxes(whole: Box, piece: _Runs, flat: np.ndarray) -> Iterator[tuple[Box, np.ndarray]]:
     offset = 0
     for start in piece.starts:
         for box in whole.cut((start, min(start + piece.run, whole.size))):

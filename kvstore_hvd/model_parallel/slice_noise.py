@@ -26,14 +26,14 @@ _SAMPLE_SIZE = 1024
 Sample = tuple[tuple[int, ...], np.ndarray]  # an array's shape, and some of its values
 
 
-class _Pass(threading.local):
+class _Progress(threading.local):
     """What the training pass has come to."""
 
     group: Group | None = None  # once it has met a slice
     slice: NDArray | None = None  # the latest, until a whole array is made
 
 
-_pass = _Pass()
+_pass = _Progress()
 
 
 def note_slice(group: Group, x: NDArray | None) -> None:

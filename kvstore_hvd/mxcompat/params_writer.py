@@ -20,7 +20,7 @@ LIST_MAGIC, ARRAY_MAGIC, NUMPY_SHAPE_MAGIC = 0x112, 0xF993FAC9, 0xF993FACA
 _DENSE, _CPU = 0, (1, 0)
 
 
-class Piece(NamedTuple):
+class TensorChunk(NamedTuple):
     """The next elements of a tensor. Each tensor has at least one piece."""
 
     name: str
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     values: np.ndarray
 
 
-def write_params(file: BinaryIO, names: Sequence[str], pieces: Iterable[Piece]) -> None:
+def write_params(file: BinaryIO, names: Sequence[str], pieces: Iterable[TensorChunk]) -> None:
     """The pieces come in the order of `names`."""
     tensors = (run for _, run in itertools.groupby(pieces, attrgetter("name")))
     if MXNET_2 and mx.util.is_np_array():
@@ -37,7 +37,7 @@ def write_params(file: BinaryIO, names: Sequence[str], pieces: Iterable[Piece]) 
         _write_list(file, names, tensors)
 
 
-def _write_npz(file: BinaryIO, tensors: Iterable[Iterator[Piece]]) -> None:
+def _write_npz(file: BinaryIO, tensors: Iterable[Iterator[TensorChunk]]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for pieces in tensors:
             name, shape, values = next(pieces)
@@ -48,7 +48,9 @@ def _write_npz(file: BinaryIO, tensors: Iterable[Iterator[Piece]]) -> None:
                 member.writelines(piece.values.tobytes() for piece in pieces)
 
 
-def _write_list(file: BinaryIO, names: Sequence[str], tensors: Iterable[Iterator[Piece]]) -> None:
+def _write_list(
+    file: BinaryIO, names: Sequence[str], tensors: Iterable[Iterator[TensorChunk]]
+) -> None:
     magic = NUMPY_SHAPE_MAGIC if mx.util.is_np_shape() else ARRAY_MAGIC
     file.write(struct.pack("<3Q", LIST_MAGIC, 0, len(names)))
     for pieces in tensors:

@@ -21,7 +21,7 @@ from kvstore_hvd.mxcompat.scratch import from_host
 from kvstore_hvd.native.packing import FreshFlags
 from kvstore_hvd.params.provenance import Gradient, history
 from kvstore_hvd.params.rows import from_rows, no_rows
-from kvstore_hvd.plans.deals import Deal
+from kvstore_hvd.plans.row_shards import RowShard
 
 # By the storage of each one's gradient array.
 outboxes: weakref.WeakValueDictionary[int, Outbox] = weakref.WeakValueDictionary()
@@ -37,9 +37,9 @@ class Rows(NamedTuple):
 class Outbox:
     """What this rank's backward passes have found for a table, since its gradient was summed."""
 
-    def __init__(self, deal: Deal, weight: NDArray, summed: NDArray, adds: bool) -> None:
+    def __init__(self, row_shard: RowShard, weight: NDArray, summed: NDArray, adds: bool) -> None:
         """`weight` and its row_sparse gradient `summed` are those of this rank's own rows."""
-        self.deal, self.summed, self.adds, self._weight = deal, summed, adds, weight
+        self.row_shard, self.summed, self.adds, self._weight = row_shard, summed, adds, weight
         # Stands for the table on the tape, so that we learn which passes have reached it.
         self.anchor = mx.nd.zeros(1, weight.context)
         self.anchor.attach_grad()
@@ -82,9 +82,9 @@ class Outbox:
         if self._unsent:
             if self.adds:  # the earlier sum is a part of it
                 places, values = _read(self.summed)
-                self._unsent.append(Rows(self.deal.rows(places), values * self._divisor))
+                self._unsent.append(Rows(self.row_shard.rows(places), values * self._divisor))
             context, dtype = self.summed.context, self.summed.dtype
-            shown = mx.nd.sparse.zeros("row_sparse", self.deal.whole, context, dtype)
+            shown = mx.nd.sparse.zeros("row_sparse", self.row_shard.whole, context, dtype)
             _write(self._add_up(self._drain()), shown)
             no_rows(self.summed).copyto(self.summed)
             self._shown = shown
@@ -99,7 +99,7 @@ class Outbox:
         """In ascending order of rows."""
         everyones = np.concatenate([np.arange(0), *(term.numbers for term in terms)])
         numbers, places = np.unique(everyones, return_inverse=True)
-        total = np.zeros((len(numbers), *self.deal.whole[1:]), self.summed.dtype)
+        total = np.zeros((len(numbers), *self.row_shard.whole[1:]), self.summed.dtype)
         with np.errstate(all="ignore"):  # an infinity is a value like any other
             for term in (term for term in terms if len(term.numbers)):
                 own, places = places[: len(term.numbers)], places[len(term.numbers) :]
@@ -118,7 +118,7 @@ def before_backward() -> None:
 def after_backward() -> None:
     """A table that one process holds whole needs no step of ours, so any Trainer can train it."""
     for outbox in list(outboxes.values()):
-        if outbox.deal.parts == 1 and outbox.passes.fresh:
+        if outbox.row_shard.parts == 1 and outbox.passes.fresh:
             with mxcompat.untracked():
                 outbox.deliver([outbox.take()], 1)
 

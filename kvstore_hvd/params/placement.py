@@ -16,7 +16,7 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.plans.boxes import Box, Shape
-from kvstore_hvd.plans.deals import Region
+from kvstore_hvd.plans.row_shards import Region
 
 # On the Parameter itself, so that its copies and pickles stay what they are.
 _ATTRIBUTE = "_horovod_placement"

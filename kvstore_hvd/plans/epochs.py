@@ -18,7 +18,7 @@ _CHUNK = 1 << 16
 _ROUNDS = 6
 
 
-class Order(NamedTuple):
+class EpochOrder(NamedTuple):
     """All samples, in the order of one epoch."""
 
     length: int
@@ -54,7 +54,7 @@ class Order(NamedTuple):
         return values
 
 
-class Division(NamedTuple):
+class EpochSplit(NamedTuple):
     """How ranks take an order's samples in turn, and what they do with an incomplete last turn."""
 
     ranks: int
@@ -69,7 +69,7 @@ class Division(NamedTuple):
             left += -left % self.ranks
         return range(start + rank, start + left, self.ranks)
 
-    def share(self, order: Order, start: int, skipped: Set[int], rank: int) -> Iterator[int]:
+    def share(self, order: EpochOrder, start: int, skipped: Set[int], rank: int) -> Iterator[int]:
         """One rank's part of the samples from the place `start` on, other than the `skipped`."""
         if not skipped:
             yield from order.at(self.places(order.length, start, rank))

@@ -20,7 +20,7 @@ from typing import Literal, NamedTuple
 from kvstore_hvd.plans.layout import even_spans
 
 
-class Action(NamedTuple):
+class StagePass(NamedTuple):
     """One pass of one microbatch through one stage."""
 
     stage: int
@@ -41,14 +41,14 @@ class Schedule(abc.ABC):
         return [stage for stage in range(self.stages) if self.rank_of(stage) == rank]
 
     @abc.abstractmethod
-    def actions(self, rank: int, microbatches: int) -> list[Action]:
+    def actions(self, rank: int, microbatches: int) -> list[StagePass]:
         """All that the rank does for one batch."""
 
 
 class GPipe(Schedule):
     """All forward passes, and then all backward passes."""
 
-    def actions(self, rank: int, microbatches: int) -> list[Action]:
+    def actions(self, rank: int, microbatches: int) -> list[StagePass]:
         return _alternating(self.stages_of(rank), [range(microbatches)], warm_up=microbatches)
 
 
@@ -60,7 +60,7 @@ class OneForwardOneBackward(Schedule):
     back in time. Microbatches that are left over lengthen the rounds, and make no short one.
     """
 
-    def actions(self, rank: int, microbatches: int) -> list[Action]:
+    def actions(self, rank: int, microbatches: int) -> list[StagePass]:
         own = self.stages_of(rank)
         spans = even_spans(microbatches, max(microbatches // self.ranks, 1))
         rounds = [range(*span) for span in spans]
@@ -77,9 +77,9 @@ SCHEDULES: dict[str, type[Schedule]] = {
 }
 
 
-def _alternating(stages: list[int], rounds: list[range], warm_up: int) -> list[Action]:
-    forward = [Action(s, "forward", m) for one in rounds for s in stages for m in one]
-    backward = [Action(s, "backward", m) for one in rounds for s in stages[::-1] for m in one]
+def _alternating(stages: list[int], rounds: list[range], warm_up: int) -> list[StagePass]:
+    forward = [StagePass(s, "forward", m) for one in rounds for s in stages for m in one]
+    backward = [StagePass(s, "backward", m) for one in rounds for s in stages[::-1] for m in one]
     actions = forward[:warm_up]
     for following, action in enumerate(backward, warm_up):
         actions += [action, *forward[following : following + 1]]

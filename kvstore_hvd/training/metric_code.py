@@ -20,7 +20,7 @@ _HARMLESS = "shape", "dtype", "context", "ctx", "device"
 
 
 @dataclass
-class Uses:
+class AttributeUses:
     """The names of a metric's attributes, by what a method and those that it calls do to them."""
 
     added: set[str] = field(default_factory=set)
@@ -32,9 +32,9 @@ class Uses:
 
 
 @functools.lru_cache(maxsize=256)
-def uses(classes: tuple[type, ...], method: str) -> Uses:
+def uses(classes: tuple[type, ...], method: str) -> AttributeUses:
     """`classes` are those whose code is read, in the order in which Python looks up a method."""
-    found, seen, waiting = Uses(), {method}, [method]
+    found, seen, waiting = AttributeUses(), {method}, [method]
     while waiting:
         name = waiting.pop()
         for kind in (kind for kind in classes if name in vars(kind)):
@@ -71,7 +71,7 @@ def _parse(function: Any) -> ast.FunctionDef | None:
     return next((node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)), None)
 
 
-def _note_uses(tree: ast.FunctionDef, owner: str, found: Uses) -> None:
+def _note_uses(tree: ast.FunctionDef, owner: str, found: AttributeUses) -> None:
     own = [argument.arg for argument in (*tree.args.posonlyargs, *tree.args.args)][:1]
     parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
     added = {_root(place) for node in ast.walk(tree) for place in _places_added_to(node)}

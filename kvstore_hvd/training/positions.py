@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kvstore_hvd.plans.epochs import Division, Order
+from kvstore_hvd.plans.epochs import EpochOrder, EpochSplit
 
 
 class Ahead(NamedTuple):
@@ -61,7 +61,7 @@ def from_plain(plain: Mapping[str, Any]) -> Position:
     )
 
 
-def join(positions: Sequence[Position], order: Order, division: Division) -> Position:
+def join(positions: Sequence[Position], order: EpochOrder, division: EpochSplit) -> Position:
     """All ranks' positions in one epoch, as that of a pass which has yet to be divided."""
     positions = [position.settled() for position in positions]
     first = positions[0]
@@ -78,7 +78,7 @@ def join(positions: Sequence[Position], order: Order, division: Division) -> Pos
     return Position(first.epoch, start, frozenset(skipped), first.by_table, carried=carried)
 
 
-def divide(joined: Position, division: Division, rank: int) -> Position:
+def divide(joined: Position, division: EpochSplit, rank: int) -> Position:
     carried = joined.carried
     places = division._replace(drop_last=False).places(len(carried), 0, rank)
     return joined._replace(carried=tuple(carried[place % len(carried)] for place in places))

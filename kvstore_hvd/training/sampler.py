@@ -13,7 +13,7 @@ import mxnet as mx
 
 from kvstore_hvd import job, messages
 from kvstore_hvd.data_parallel import passes
-from kvstore_hvd.plans.epochs import Division, Order
+from kvstore_hvd.plans.epochs import EpochOrder, EpochSplit
 from kvstore_hvd.store import Horovod
 from kvstore_hvd.training import batches, positions
 from kvstore_hvd.training.batches import Move
@@ -43,7 +43,7 @@ class DistributedSampler(mx.gluon.data.Sampler):
         self._rank, self._ranks = store.rank, store.num_workers
         self._length = len(data) if isinstance(data, Sized) else operator.index(data)
         self._shuffle, self._seed = bool(shuffle), operator.index(seed)
-        self._division = Division(self._ranks, bool(drop_last), bool(pad))
+        self._division = EpochSplit(self._ranks, bool(drop_last), bool(pad))
         if self._length < (self._ranks if drop_last else 1):
             raise ValueError(f"{self._length} samples are too few for {self._ranks} ranks.")
         if self._seed < 0:
@@ -110,8 +110,10 @@ class DistributedSampler(mx.gluon.data.Sampler):
             at = self._at._replace(carried=())
         return reader.begin(self, at, self._version) if reader else at.settled()
 
-    def _order(self, at: Position) -> Order:
-        return Order(self._length, (self._seed, at.epoch) if self._shuffle else None, at.by_table)
+    def _order(self, at: Position) -> EpochOrder:
+        return EpochOrder(
+            self._length, (self._seed, at.epoch) if self._shuffle else None, at.by_table
+        )
 
     def _deliver(self, move: Move) -> None:
         at = move.position
@@ -187,7 +189,7 @@ class DistributedSampler(mx.gluon.data.Sampler):
             joined = Position(first["epoch"], first["drawn"], carried=carried)
             joined = joined._replace(by_table=bool(first["drawn"]))
             return positions.divide(joined, self._division, self._rank)
-        division = Division(first["ranks"], first["drop_last"], first["pad"])
+        division = EpochSplit(first["ranks"], first["drop_last"], first["pad"])
         found = {one["rank"]: positions.from_plain(one["position"]) for one in reversed(everyones)}
         # A rank that has saved alone knows only how many turns all have had.
         assumed = found[first["rank"]]._replace(omitted=frozenset(), carried=(), ahead=None)
@@ -197,7 +199,7 @@ class DistributedSampler(mx.gluon.data.Sampler):
         if len({position.epoch for position in saved}) > 1:
             raise ValueError(f"its ranks were in different epochs. Load it on {division.ranks}")
         key = (first["seed"], saved[0].epoch) if first["shuffle"] else None
-        joined = positions.join(saved, Order(self._length, key, saved[0].by_table), division)
+        joined = positions.join(saved, EpochOrder(self._length, key, saved[0].by_table), division)
         return positions.divide(joined, self._division, self._rank)
 
     def _resume(self, saved: Saved, position: Position, seeds: list[int]) -> None:

@@ -29,13 +29,13 @@ def launch(words: Sequence[str]) -> int:
             break
         attempt = Attempt(line, hosts)
         status = attempt.follow(signals)
-        if signals or attempt.findings.is_preempted:
+        if signals or attempt.state.is_preempted:
             how = "interrupted" if signal.SIGINT in signals else "preempted"
             by = f" by {signal.Signals(signals[0]).name}" if signals else ""
             say(f"the job was {how}{by}, and has ended with status {status}.")
         if not status or signals:
             return status
-        cause = f"status {status}: {attempt.findings.cause}".rstrip(": ")
+        cause = f"status {status}: {attempt.state.cause}".rstrip(": ")
         first_cause = first_cause or cause
         if restart < line.restarts:
             say(f"restart {restart + 1} of {line.restarts}, since the job has ended with {cause}")

@@ -22,7 +22,7 @@ import psutil
 from kvstore_hvd import native
 from kvstore_hvd.cli.launch import horovodrun, rank
 from kvstore_hvd.cli.launch.flags import CommandLine
-from kvstore_hvd.cli.launch.output import Findings, Lines, say
+from kvstore_hvd.cli.launch.output import JobState, Lines, say
 
 # After a rank has given the job up. mpirun would wait for a lost host until TCP does.
 _ENDING_SECONDS = 20
@@ -34,7 +34,7 @@ class Attempt:
 
     def __init__(self, line: CommandLine, hosts: dict[str, int]) -> None:
         self._name = uuid.uuid4().hex
-        self.findings = Findings(rank.mark(self._name))
+        self.state = JobState(rank.mark(self._name))
         self._line, self._hosts = line, hosts
         self._passed_on = 0, 0  # so many signals, to so many ranks
         self._senders: list[tuple[str, subprocess.Popen[bytes]]] = []
@@ -58,10 +58,10 @@ class Attempt:
         try:
             while self._process.poll() is None:
                 self._pump(streams)
-                if deadline is None and self.findings.is_ending:
+                if deadline is None and self.state.is_ending:
                     deadline = time.monotonic() + _ENDING_SECONDS
                 overdue = deadline is not None and time.monotonic() > deadline
-                started = self.findings.hosts
+                started = self.state.hosts
                 if overdue or signals.count(signal.SIGINT) > 1 or (signals and not started):
                     break
                 self._pass_on_signals(list(signals))
@@ -75,7 +75,7 @@ class Attempt:
             pass
         if gave_up:
             return 128 + signals[0] if signals else 1
-        status = status and (self.findings.status or status)
+        status = status and (self.state.status or status)
         return 128 - status if status < 0 else status
 
     def _pump(self, streams: selectors.BaseSelector) -> bool:
@@ -89,22 +89,22 @@ class Attempt:
         return bool(ready)
 
     def _pass_on(self, lines: Iterable[bytes], target: BinaryIO) -> None:
-        shown = b"".join(map(self.findings.read, lines))
+        shown = b"".join(map(self.state.read, lines))
         with contextlib.suppress(OSError):  # a reader that has gone must not cut a save short
             target.write(shown)
             target.flush()
 
     def _pass_on_signals(self, signals: list[int]) -> None:
         sent, ranks = self._passed_on
-        self._passed_on = len(signals), len(self.findings.hosts)
-        if sent and ranks < len(self.findings.hosts):
+        self._passed_on = len(signals), len(self.state.hosts)
+        if sent and ranks < len(self.state.hosts):
             sent -= 1  # a rank that has started since then needs the last one too
         for turn in range(sent, len(signals)):
             number = signal.SIGTERM if signals[turn] == signal.SIGHUP else signals[turn]
             request = rank.request(signal.Signals(number), turn)
             command = rank.program("signal", self._name, str(request))
             # A host's own name need not resolve, so it serves only where the user gave none.
-            for host in self._hosts or set(self.findings.hosts):
+            for host in self._hosts or set(self.state.hosts):
                 sender = subprocess.Popen(
                     self._line.on_host(host, command),
                     shell=True,

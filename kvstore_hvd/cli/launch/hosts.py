@@ -13,7 +13,7 @@ _SETTING = re.compile(r"([\w-]+)\s*=\s*(\d+)")
 _SLOTS = "slots", "count", "cpu", "max_slots"  # the first that a line has is the one that counts
 
 
-class Entry(NamedTuple):
+class HostEntry(NamedTuple):
     """One line of a list."""
 
     host: str
@@ -24,7 +24,7 @@ def lines_of(data: bytes) -> list[str]:
     return data.decode("utf-8-sig", "replace").splitlines()
 
 
-def parse(lines: Iterable[str]) -> list[Entry]:
+def parse(lines: Iterable[str]) -> list[HostEntry]:
     """Raises ValueError, which names the line that it cannot read."""
     entries = []
     for number, line in enumerate(lines, 1):
@@ -39,11 +39,11 @@ def parse(lines: Iterable[str]) -> list[Entry]:
                 "`host slots=4`, `host:4`, or its name once for each slot."
             )
         counts = [found[2], *map(settings.get, _SLOTS)]
-        entries.append(Entry(found[1], next((int(count) for count in counts if count), None)))
+        entries.append(HostEntry(found[1], next((int(count) for count in counts if count), None)))
     return entries
 
 
-def add_up(entries: Iterable[Entry], default: int = 1) -> dict[str, int]:
+def add_up(entries: Iterable[HostEntry], default: int = 1) -> dict[str, int]:
     """The slots of each host that has any, under the first spelling of its name."""
     spellings: dict[str, str] = {}
     slots: dict[str, int] = {}
@@ -53,22 +53,22 @@ def add_up(entries: Iterable[Entry], default: int = 1) -> dict[str, int]:
     return {host: count for host, count in slots.items() if count}
 
 
-def from_file(entries: list[Entry], per_host: int | None, ranks: int) -> dict[str, int]:
+def from_file(entries: list[HostEntry], per_host: int | None, ranks: int) -> dict[str, int]:
     """A list of different names alone sets no limits, so the ranks are spread evenly over it."""
     slots = add_up(entries, per_host or 1)
     only_names = len(slots) == len(entries) and all(entry.slots is None for entry in entries)
     if per_host or not (slots and only_names):
         return slots
     shares = [stop - start for start, stop in even_spans(ranks, len(slots))]
-    return add_up(map(Entry, slots, shares))
+    return add_up(map(HostEntry, slots, shares))
 
 
-def from_script(entries: list[Entry], per_host: int | None) -> dict[str, int]:
+def from_script(entries: list[HostEntry], per_host: int | None) -> dict[str, int]:
     """As for horovodrun, a host whose slots are known counts once, however often it is printed."""
-    counted: dict[object, Entry] = {}
+    counted: dict[object, HostEntry] = {}
     for line, (host, slots) in enumerate(entries):
         if slots is None and not per_host:
-            counted[line] = Entry(host, 1)
+            counted[line] = HostEntry(host, 1)
         else:
-            counted[host.lower()] = Entry(host, per_host if slots is None else slots)
+            counted[host.lower()] = HostEntry(host, per_host if slots is None else slots)
     return add_up(counted.values())

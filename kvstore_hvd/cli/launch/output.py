@@ -52,7 +52,7 @@ class Lines:
         self._unfinished[self._speaker] = self._unfinished.get(self._speaker, b"") + piece
 
 
-class Findings:
+class JobState:
     """What the events of one start have said."""
 
     def __init__(self, mark: str) -> None:

@@ -17,7 +17,7 @@ from kvstore_hvd.model_parallel.functions import on_tape
 from kvstore_hvd.model_parallel.pipeline.link import Layout, Link, layout_of
 from kvstore_hvd.model_parallel.recomputation import Recomputation
 from kvstore_hvd.native import clock
-from kvstore_hvd.plans.schedules import Action
+from kvstore_hvd.plans.schedules import StagePass
 
 Arrays = list[NDArray]
 
@@ -55,17 +55,17 @@ class Executor:
     ) -> None:
         self.results: dict[int, Arrays] = {}  # of the last stage, by microbatch
         self._stages, self._compute, self._inputs, self._context = stages, compute, inputs, context
-        self._in_flight: dict[Action, _InFlight] = {}  # by the forward pass
+        self._in_flight: dict[StagePass, _InFlight] = {}  # by the forward pass
         self._running: Arrays = []
 
-    def predict(self, actions: Sequence[Action]) -> None:
+    def predict(self, actions: Sequence[StagePass]) -> None:
         for action in _forward_passes(actions):
             inputs = self._receive(action)
             with mx.autograd.pause():
                 self._send(action, self._run(action, inputs))
         self._flush()
 
-    def train(self, actions: Sequence[Action], recompute: bool, loss: object) -> None:
+    def train(self, actions: Sequence[StagePass], recompute: bool, loss: object) -> None:
         for action, following in zip(actions, [*actions[1:], None]):
             if action.kind == "forward":
                 due_next = following == action._replace(kind="backward")
@@ -74,7 +74,7 @@ class Executor:
                 self._backward(action._replace(kind="forward"))
         self._flush()
 
-    def _forward(self, action: Action, recompute: bool, loss: object) -> None:
+    def _forward(self, action: StagePass, recompute: bool, loss: object) -> None:
         stage, inputs = self._stages[action.stage], self._receive(action)
         blocks = list(stage.blocks)
         if isinstance(loss, Block) and not stage.downstream:
@@ -89,7 +89,7 @@ class Executor:
             self._in_flight[action] = _InFlight(inputs, outputs, layout, None)
         self._send(action, outputs)
 
-    def _backward(self, forward: Action) -> None:
+    def _backward(self, forward: StagePass) -> None:
         stage, kept = self._stages[forward.stage], self._in_flight.pop(forward)
         outputs, head_gradients = kept.outputs, None
         if kept.recomputation:
@@ -115,14 +115,14 @@ class Executor:
             stage.upstream.send(name, for_upstream)
         self._running = [*for_upstream, *own]
 
-    def _run(self, action: Action, inputs: Arrays) -> Arrays:
+    def _run(self, action: StagePass, inputs: Arrays) -> Arrays:
         span = _span(action)
         outputs = self._compute(self._stages[action.stage], action.microbatch, inputs)
         if span:
             span.end(next(iter(outputs), None))
         return outputs
 
-    def _record(self, action: Action, inputs: Arrays) -> Arrays:
+    def _record(self, action: StagePass, inputs: Arrays) -> Arrays:
         if self._stages[action.stage].upstream:
             for array in _floats(inputs):
                 array.attach_grad()
@@ -130,7 +130,7 @@ class Executor:
             # A backward pass refuses an output that no variable has gone into, such as a mask.
             return [on_tape(array) for array in self._run(action, inputs)]
 
-    def _receive(self, action: Action) -> Arrays:
+    def _receive(self, action: StagePass) -> Arrays:
         inputs = self._inputs[action.microbatch]
         if link := self._stages[action.stage].upstream:
             name = _input_name(action.stage, action.microbatch)
@@ -138,7 +138,7 @@ class Executor:
         self._finish_previous()
         return inputs
 
-    def _send(self, action: Action, outputs: Arrays) -> None:
+    def _send(self, action: StagePass, outputs: Arrays) -> None:
         if link := self._stages[action.stage].downstream:
             name = _input_name(action.stage + 1, action.microbatch)
             link.announce(name, layout_of(outputs))
@@ -158,7 +158,7 @@ class Executor:
         self._running = []
 
 
-def _span(action: Action) -> clock.Span | None:
+def _span(action: StagePass) -> clock.Span | None:
     if not clock.tracing:
         return None
     return clock.Span(f"stage {action.stage}", f"{action.kind} of microbatch {action.microbatch}")
@@ -169,7 +169,7 @@ def _input_name(stage: int, microbatch: int) -> str:
     return f"microbatch {microbatch} of stage {stage}"
 
 
-def _forward_passes(actions: Sequence[Action]) -> list[Action]:
+def _forward_passes(actions: Sequence[StagePass]) -> list[StagePass]:
     return [action for action in actions if action.kind == "forward"]
 
 

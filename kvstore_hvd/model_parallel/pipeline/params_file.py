@@ -15,7 +15,7 @@ from kvstore_hvd import files, mxcompat
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.model_parallel.pipeline.stages import Stages
 from kvstore_hvd.mxcompat.params_reader import Stored
-from kvstore_hvd.mxcompat.params_writer import Piece, write_params
+from kvstore_hvd.mxcompat.params_writer import TensorChunk, write_params
 
 _PIECE_LENGTH = 1 << 20
 
@@ -76,7 +76,7 @@ def save(stages: Stages, path: str, deduplicate: bool) -> None:
                 pass
 
 
-def _pieces(stages: Stages, name: str, parameter: Parameter) -> Iterator[Piece]:
+def _pieces(stages: Stages, name: str, parameter: Parameter) -> Iterator[TensorChunk]:
     group, holder = stages.group, stages.holders[parameter][0]
     own = _own_pieces(name, parameter) if group.rank == holder else iter(())
     if holder == 0:
@@ -86,12 +86,14 @@ def _pieces(stages: Stages, name: str, parameter: Parameter) -> Iterator[Piece]:
         yield piece
 
 
-def _own_pieces(name: str, parameter: Parameter) -> Iterator[Piece]:
+def _own_pieces(name: str, parameter: Parameter) -> Iterator[TensorChunk]:
     whole = mxcompat.legacy(mxcompat.saved_value(parameter))
     whole = whole if whole.stype == "default" else whole.tostype("default")
     length = math.prod(whole.shape)
     if length <= _PIECE_LENGTH:
-        yield Piece(name, whole.shape, whole.asnumpy())
+        yield TensorChunk(name, whole.shape, whole.asnumpy())
         return
     for start in range(0, length, _PIECE_LENGTH):
-        yield Piece(name, whole.shape, whole.reshape(-1)[start : start + _PIECE_LENGTH].asnumpy())
+        yield TensorChunk(
+            name, whole.shape, whole.reshape(-1)[start : start + _PIECE_LENGTH].asnumpy()
+        )

@@ -39,7 +39,8 @@ class Stages:
         blocks: Sequence[Block],
         balance: Sequence[int] | None,
     ) -> None:
-        self._part = pickling.Part(group, "a stage of a Pipeline")  # first, to be unpickled first
+        # This attribute comes first, so that it is unpickled first.
+        self._part = pickling.RankGuard(group, "a stage of a Pipeline")
         self.context: Context = mx.current_context()  # for a rank whose stages have no parameters
         self.group, self._schedule, self.blocks = group, schedule, blocks
         self.balance = _checked_balance(blocks, balance, schedule.stages)

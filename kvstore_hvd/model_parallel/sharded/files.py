@@ -15,7 +15,7 @@ from kvstore_hvd.files import StrPath, open_atomically
 from kvstore_hvd.frontends.wrapping import Method, wrap
 from kvstore_hvd.mxcompat import methods, params_reader
 from kvstore_hvd.mxcompat.params_reader import Stored
-from kvstore_hvd.mxcompat.params_writer import Piece, write_params
+from kvstore_hvd.mxcompat.params_writer import TensorChunk, write_params
 from kvstore_hvd.params.placement import placement_of
 
 
@@ -45,7 +45,7 @@ def save_parameters(
         named = {name: p for p, name in {p: name for name, p in named.items()}.items()}
     values = ((name, mxcompat.saved_value(p).asnumpy()) for name, p in named.items())
     with open_atomically(filename) as file:
-        write_params(file, list(named), (Piece(name, one.shape, one) for name, one in values))
+        write_params(file, list(named), (TensorChunk(name, one.shape, one) for name, one in values))
 
 
 def _has_shards(block: Block) -> bool:

@@ -19,7 +19,7 @@ from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.errors import MXNetIndexError
 from kvstore_hvd.mxcompat.scratch import from_host
-from kvstore_hvd.plans.deals import Deal
+from kvstore_hvd.plans.row_shards import RowShard
 from kvstore_hvd.reduce.reducers.owned_rows import Routes
 
 _NO_FAULT, _OUT_OF_RANGE, _INEXACT = range(3)
@@ -39,9 +39,14 @@ class Lookups:
     """One table's service on this rank."""
 
     def __init__(
-        self, group: Group, name: str, deal: Deal, weight: Callable[[], NDArray], label: str
+        self,
+        group: Group,
+        name: str,
+        shard: RowShard,
+        weight: Callable[[], NDArray],
+        label: str,
     ) -> None:
-        self._group, self._name, self._deal, self._weight = group, name, deal, weight
+        self._group, self._name, self._shard, self._weight = group, name, shard, weight
         self._label = label
         self._asked: Lookup | None = None
         self.loaded = 0  # a checksum of what has been written to the table since the last lookup
@@ -51,7 +56,7 @@ class Lookups:
         self.loaded = 1 + zlib.crc32(what, self.loaded % 2**32)
 
     def fetch(self, ids: np.ndarray, what: str) -> Lookup:
-        self._asked = lookup = _check(ids, self._deal.whole[0])
+        self._asked = lookup = _check(ids, self._shard.whole[0])
         try:
             what = f"{what} {self._name} (every rank must make it too, or go on to kv.barrier())"
             handshake.request(self._group, what, self._name, {})
@@ -63,7 +68,7 @@ class Lookups:
     def _serve(self, _requests: dict[int, handshake.Facts]) -> None:
         lookup = self._asked or Lookup()
         notes = *lookup.fault, self.loaded
-        routes = Routes(self._group, self._name, self._deal, lookup.rows, notes)
+        routes = Routes(self._group, self._name, self._shard, lookup.rows, notes)
         self._refuse_faults(routes.notes)
         self.loaded = 0
         places, weight = routes.asked_places(), self._weight()
@@ -77,7 +82,7 @@ class Lookups:
         lookup.rows, lookup.places = lookup.rows[routes.order], arrival[lookup.places]
 
     def _refuse_faults(self, notes: np.ndarray) -> None:
-        table = f"'{self._label}', which has {self._deal.whole[0]} rows"
+        table = f"'{self._label}', which has {self._shard.whole[0]} rows"
         for rank, (fault, number, loaded) in zip(self._group.ranks, notes):
             if fault == _OUT_OF_RANGE:
                 raise MXNetIndexError(

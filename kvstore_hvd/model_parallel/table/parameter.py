@@ -25,7 +25,7 @@ from kvstore_hvd.mxcompat.tables import RowsParameter
 from kvstore_hvd.params.outbox import Outbox
 from kvstore_hvd.params.placement import Placement, place, placement_of, set_whole_shape
 from kvstore_hvd.plans.boxes import Shape
-from kvstore_hvd.plans.deals import Deal
+from kvstore_hvd.plans.row_shards import RowShard
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Dealt(Placement):
 
     sums_itself = True
 
-    def box_of(self, part: int) -> Deal:
-        return Deal(self.whole_shape, part, self.parts.size if self.parts else 1)
+    def box_of(self, part: int) -> RowShard:
+        return RowShard(self.whole_shape, part, self.parts.size if self.parts else 1)
 
 
 class TableParameter(RowsParameter):
@@ -46,7 +46,7 @@ class TableParameter(RowsParameter):
         super().__init__(name, shape=placement.box.shape, grad_stype="row_sparse", **options)
         place(self, placement)
         self.outbox: Outbox | None = None
-        self._group, self._part = group, pickling.Part(group, f"some rows of '{name}'")
+        self._group, self._part = group, pickling.RankGuard(group, f"some rows of '{name}'")
         self._offer(f"table {group.next_number('table')} of {shape[0]} x {shape[1]}")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class TableParameter(RowsParameter):
         if self._group.size == 1:
             return own
         whole = functools.partial(mxcompat.saved_value, self)
-        return WholeTable(self.name, own, self._deal, self._lookups, whole)
+        return WholeTable(self.name, own, self._row_shard, self._lookups, whole)
 
     def list_data(self) -> list[NDArray]:
         self._refuse_recording()
@@ -78,7 +78,7 @@ class TableParameter(RowsParameter):
         summed = super().grad(*args, **kwargs)
         found = self._unsent_or(summed)
         if found is summed and self._group.size > 1:
-            return SummedGradient(self, summed, self._deal)
+            return SummedGradient(self, summed, self._row_shard)
         return found
 
     def list_grad(self) -> list[NDArray]:
@@ -90,8 +90,8 @@ class TableParameter(RowsParameter):
             mx.nd.zeros_like(gradient, out=gradient)
 
     @property
-    def _deal(self) -> Deal:
-        return cast(Deal, placement_of(self).box)
+    def _row_shard(self) -> RowShard:
+        return cast(RowShard, placement_of(self).box)
 
     def _offer(self, service: str) -> None:
         # With no cycle, a dropped table frees its memory at once.
@@ -100,7 +100,7 @@ class TableParameter(RowsParameter):
         self._lookups = Lookups(
             self._group,
             service,
-            self._deal,
+            self._row_shard,
             lambda: mxcompat.legacy(mxcompat.data_of(table)[0]),
             self.name,
         )
@@ -124,13 +124,13 @@ class TableParameter(RowsParameter):
     @mxcompat.untracked()
     def _has_new_gradient(self) -> None:
         arrays = mxcompat.data_of(self)[0], mxcompat.grads_of(self)[0]
-        self.outbox = Outbox(self._deal, *arrays, adds=self.grad_req == "add")
+        self.outbox = Outbox(self._row_shard, *arrays, adds=self.grad_req == "add")
 
     def _set_whole_shape(self, shape: Shape) -> None:
         set_whole_shape(self, shape)
 
     def _draw_whole(self, init: Init, default_init: Init) -> NDArray:
-        group, whole = self._group, self._deal.whole
+        group, whole = self._group, self._row_shard.whole
         facts = {"the table's shape": whole, "its dtype": np.dtype(self.dtype).name}
         handshake.meet(group, "initializing a ShardedEmbedding (all ranks must do it)", **facts)
         if group.size == 1 or not drawing.is_large(self):
@@ -147,7 +147,7 @@ class TableParameter(RowsParameter):
         return self._drawn
 
     def _gather_whole(self, own: NDArray) -> NDArray:
-        length, width = self._deal.whole
+        length, width = self._row_shard.whole
         whole, step = HostArray.empty((length, width), own.dtype), drawing.LEAST_PIECE // width + 1
         for start in range(0, length, step):
             found = self._lookups.fetch(np.arange(start, min(start + step, length)), "saving")
@@ -164,5 +164,5 @@ class TableParameter(RowsParameter):
         whole = mxcompat.legacy(data)
         whole = whole if whole.stype == "default" else whole.tostype("default")
         self._lookups.loaded = 1 + fingerprint(whole)
-        rows = mx.nd.array(self._deal.rows(np.arange(self.shape[0])), whole.context, "int64")
+        rows = mx.nd.array(self._row_shard.rows(np.arange(self.shape[0])), whole.context, "int64")
         return mxcompat.like(whole.take(rows), data)

@@ -19,7 +19,7 @@ from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.plans.deals import Deal
+from kvstore_hvd.plans.row_shards import RowShard
 
 if TYPE_CHECKING:
     from kvstore_hvd.model_parallel.table.lookups import Lookups
@@ -30,9 +30,9 @@ _IN_PLACE = ("__iadd__", "__isub__", "__imul__", "__itruediv__")
 class _View:
     """`own` has this rank's rows."""
 
-    def __init__(self, name: str, own: NDArray, deal: Deal) -> None:
-        self._name, self.own, self._deal = name, own, deal
-        self.shape, self.size, self.ndim = deal.whole, math.prod(deal.whole), len(deal.whole)
+    def __init__(self, name: str, own: NDArray, shard: RowShard) -> None:
+        self._name, self.own, self._shard = name, own, shard
+        self.shape, self.size, self.ndim = shard.whole, math.prod(shard.whole), len(shard.whole)
         self.dtype, self.stype = own.dtype, own.stype
         self.context = self.ctx = self.device = mxcompat.legacy(own).context
 
@@ -63,13 +63,13 @@ class _View:
 class SummedGradient(_View):
     """It can be scaled or zeroed, since every rank can do that to its own rows."""
 
-    def __init__(self, parameter: Parameter, own: NDArray, deal: Deal) -> None:
-        super().__init__(parameter.name, own, deal)
+    def __init__(self, parameter: Parameter, own: NDArray, shard: RowShard) -> None:
+        super().__init__(parameter.name, own, shard)
         self.gradient_of = parameter  # for clipping
 
     def __repr__(self) -> str:
         return (
-            f"<the summed gradient of '{self._name}', whose rows lie on {self._deal.parts} ranks. "
+            f"<the summed gradient of '{self._name}', whose rows lie on {self._shard.parts} ranks. "
             "Its norm comes from nn.clip_global_norm, and list_grad()[0] has this rank's rows.>"
         )
 
@@ -86,14 +86,19 @@ class WholeTable(_View):
     """A read is a lookup. All ranks make a write, and each keeps what falls into its own rows."""
 
     def __init__(
-        self, name: str, own: NDArray, deal: Deal, lookups: Lookups, whole: Callable[[], NDArray]
+        self,
+        name: str,
+        own: NDArray,
+        shard: RowShard,
+        lookups: Lookups,
+        whole: Callable[[], NDArray],
     ) -> None:
-        super().__init__(name, own, deal)
+        super().__init__(name, own, shard)
         self._lookups, self.copy = lookups, whole
 
     def __repr__(self) -> str:
         return (
-            f"<the table '{self._name}', whose rows lie on {self._deal.parts} ranks. Index it, or "
+            f"<the table '{self._name}', whose rows lie on {self._shard.parts} ranks. Index it, or "
             "fetch all of it by copy() or asnumpy(). list_data()[0] has this rank's rows.>"
         )
 
@@ -146,8 +151,8 @@ class WholeTable(_View):
         shape = rows.shape + numbered.shape
         values = np.broadcast_to(value, shape or value.shape).reshape(rows.size, numbered.size)
         self._lookups.note_write(rows.tobytes() + numbered.tobytes() + value.tobytes())
-        owners, places = self._deal.locate(rows.reshape(-1))
-        if (is_own := owners == self._deal.part).any():
+        owners, places = self._shard.locate(rows.reshape(-1))
+        if (is_own := owners == self._shard.part).any():
             index = mx.nd.array(places[is_own], self.context, "int64")
             block = own.take(index).asnumpy()
             block[:, numbered.reshape(-1)] = values[is_own]

@@ -62,7 +62,7 @@ class SlicedParameter(PartialParameter):
         self._group, self._axis = group, axis
         place(self, Sliced((0,) * len(shape), parts=group, name=name, axis=axis, unit=unit))
         set_whole_shape(self, shape)
-        self._part = pickling.Part(group, f"a slice of '{name}'")
+        self._part = pickling.RankGuard(group, f"a slice of '{name}'")
 
     @property
     def spans(self) -> list[Span]:

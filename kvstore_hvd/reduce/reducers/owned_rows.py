@@ -12,19 +12,19 @@ from kvstore_hvd.comm import blocking
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.mxcompat.scratch import from_host
 from kvstore_hvd.params.outbox import Outbox, Rows
-from kvstore_hvd.plans.deals import Deal
 from kvstore_hvd.plans.layout import end_to_end
+from kvstore_hvd.plans.row_shards import RowShard
 
 
 class Routes:
     """The ways between each rank's distinct rows and their owners. Making it is a collective."""
 
     def __init__(
-        self, group: Group, name: str, deal: Deal, rows: np.ndarray, notes: Sequence[float]
+        self, group: Group, name: str, row_shard: RowShard, rows: np.ndarray, notes: Sequence[float]
     ) -> None:
         """`notes` are numbers that travel along, for all ranks to see."""
         self._group, self._name = group, name
-        owners, places = deal.locate(rows)
+        owners, places = row_shard.locate(rows)
         self.order = np.argsort(owners, kind="stable")  # in which `rows` travel
         self._places = places[self.order]
         table = np.zeros((group.size, group.size + len(notes)))
@@ -57,7 +57,7 @@ def sum_on_owners(group: Group, name: str, outbox: Outbox, average: bool, follow
     has_rows = outbox.passes.fresh and not following
     age = 0 if outbox.adds else outbox.passes.depth
     own = outbox.take()
-    routes = Routes(group, name, outbox.deal, own.numbers, [age if has_rows else np.inf])
+    routes = Routes(group, name, outbox.row_shard, own.numbers, [age if has_rows else np.inf])
     ages = routes.notes[:, 0]
     if ages.min() == np.inf:
         return

@@ -1,4 +1,4 @@
-"""Deals a table's rows out to ranks, like cards.
+"""Divides a table's rows among ranks, in turn.
 
 Each round gives every rank one of the next rows, so ids that are sorted by frequency spread
 evenly. A hash of the round says who gets the first, so ids with a common stride spread too.
@@ -18,7 +18,7 @@ from kvstore_hvd.plans.layout import Span
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Deal(NamedTuple):
+class RowShard(NamedTuple):
     """The rows of a tensor that one of several ranks holds, in ascending order."""
 
     whole: Shape
@@ -43,16 +43,16 @@ class Deal(NamedTuple):
         places = rows // self.parts
         return (rows + self._first_owners(places)) % self.parts, places
 
-    def cut(self, span: Span) -> list[Deal]:
+    def cut(self, span: Span) -> list[RowShard]:
         if span != (0, self.size):
-            raise ValueError("Rows that were dealt out cannot be divided again.")
+            raise ValueError("A table's shard of rows cannot be divided again.")
         return [self]
 
     def _first_owners(self, rounds: np.ndarray) -> np.ndarray:
         return ((rounds.astype("uint64") * _GOLDEN_RATIO) >> np.uint64(32)).astype("int64")
 
 
-Region = Union[Box, Deal]
+Region = Union[Box, RowShard]
 
 
 def copy_shared(
@@ -61,8 +61,8 @@ def copy_shared(
     """Copies what two regions of a tensor have in common. `out` holds `target`, and `values` holds
     some rows of `source`, from its place `first` on."""
     places = np.arange(first, first + len(values))
-    rows = source.rows(places) if isinstance(source, Deal) else source.start[0] + places
-    if isinstance(target, Deal):
+    rows = source.rows(places) if isinstance(source, RowShard) else source.start[0] + places
+    if isinstance(target, RowShard):
         owners, places = target.locate(rows)
         wanted = owners == target.part
     else:
@@ -74,6 +74,6 @@ def copy_shared(
 
 
 def _one_row(region: Region) -> Box:
-    if isinstance(region, Deal):
+    if isinstance(region, RowShard):
         return Box.whole(region.whole[1:])
     return Box(region.start[1:], region.shape[1:])
