@@ -20,7 +20,7 @@ def parse():
     parser = argparse.ArgumentParser(prog="python -m zoo", description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
     for flag, names in (("--models", [model.name for model in MODELS]), ("--modes", MODES)):
-        explanation = f"some of {', '.join(names)}, or patterns such as '{names[-4][:4]}*'"
+        explanation = f"some of {', '.join(names)}, or patterns such as '{names[0][:4]}*'"
         parser.add_argument(
             flag, nargs="+", type=matching(names), default=[names], help=explanation
         )

@@ -61,7 +61,8 @@ def train(trial, folder, kv):
             reference.check_near(one, one, name)
         return "finite"
 
-    steps, predicted, own_statistics = reference_for(trial, kv, after_first)
+    balance = run.pipeline.balance if trial.staged else None
+    steps, predicted, own_statistics = reference_for(trial, kv, after_first, balance)
     exact = steps[0].check(after_first, "After the first step")
     exact += steps[1].check(weights, "After the second step")
     # A Pipeline's statistics see all microbatches.
@@ -75,7 +76,7 @@ def train(trial, folder, kv):
     return "exact" if all(kv.allgather_object(all(exact))) else "to rounding"
 
 
-def reference_for(trial, kv, after_first):
+def reference_for(trial, kv, after_first, balance):
     if trial.staged:
         after_first = {
             n: one for part in kv.allgather_object(after_first) for n, one in part.items()
@@ -84,7 +85,7 @@ def reference_for(trial, kv, after_first):
     key = kv.broadcast_object((setting, frozenset(digests(after_first).items())))
     if key not in references:
         references.clear()
-        references[key] = reference.follow(trial, kv, after_first)
+        references[key] = reference.follow(trial, kv, after_first, balance)
     return references[key]
 
 

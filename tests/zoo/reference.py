@@ -6,6 +6,8 @@ had after its first. Each step is then judged by itself, and the tolerance can b
 agree bit for bit after the first step, as most do, share one reference.
 """
 
+import itertools
+
 import mxnet as mx
 import numpy as np
 from mxnet import autograd
@@ -18,9 +20,9 @@ TOLERANCE = 1e-4
 VALIDATION = 99  # the step whose batch is for inference
 
 
-def follow(trial, kv, after_first):
+def follow(trial, kv, after_first, balance):
     """Returns the weights before and after each step, the prediction between the two steps, and
-    this rank's statistics at the end."""
+    this rank's statistics at the end. `balance` is a Pipeline's, or None."""
     net = models.build(trial.model, 0, trial.dropout)
     net.initialize()
     net.hybridize(trial.hybridized)
@@ -28,10 +30,21 @@ def follow(trial, kv, after_first):
     trained = {name: one for name, one in parameters.items() if one.grad_req != "null"}
     mx.random.seed(kv.rank)
 
+    def forward(*inputs):
+        if balance is None:
+            return net(*inputs)
+        blocks, (x,) = iter(models.blocks(trial.model, net)), inputs
+        for count in balance:
+            for block in itertools.islice(blocks, count):
+                x = block(x)
+            # Like a send, this undoes oneDNN's layout, on which the rounding depends.
+            x = x * 1
+        return x
+
     def descent(step):
         inputs, labels = models.batch(trial.model, step, [kv.rank])
         with autograd.record():
-            loss = models.loss_of(net(*inputs), labels)
+            loss = models.loss_of(forward(*inputs), labels)
         loss.backward()
         sums = {name: kv.allreduce(one.grad()) for name, one in trained.items()}
         return {

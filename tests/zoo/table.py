@@ -54,10 +54,10 @@ MODES = [
     "sharded-optimizer",
     "reduce-scatter",
     "sharded-weights",
+    "module",
     "pipeline",
     "pipeline-recompute",
     "pipeline-no-dropout",
-    "module",
 ]
 
 
