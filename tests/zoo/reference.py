@@ -37,8 +37,8 @@ def follow(trial, kv, after_first, balance):
         for count in balance:
             for block in itertools.islice(blocks, count):
                 x = block(x)
-            # Like a send, this undoes oneDNN's layout, on which the rounding depends.
-            x = x * 1
+            # A stage gets a view of a flat array, and oneDNN rounds otherwise on that.
+            x = ((x * 1).reshape(-1) * 1).reshape(x.shape)
         return x
 
     def descent(step):
