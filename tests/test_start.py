@@ -258,7 +258,8 @@ for _ in range(2):  # before and after Horovod's restart
     assert kv.reducescatter(own).asnumpy().tolist() == [[3], [6]][kv.rank]
     assert kv.alltoall(own).asnumpy().tolist() == [[1, 2], [2, 4]][kv.rank]
     assert kv.broadcast_object(kv.rank, 1) == 1
-    kvstore_hvd.job.current()._allow_process_sets()
+    running = kvstore_hvd.job.current()
+    running.runtime.allow_process_sets(running.world)
 with pytest.raises(RuntimeError, match="NaiveEngine"):
     kvstore_hvd.Pipeline([mx.gluon.nn.Dense(2), mx.gluon.nn.Dense(2)], kvstore=kv)
 """

@@ -25,7 +25,7 @@ OPS = {"sum": "Sum", "mean": "Sum", "min": "Min", "max": "Max", "prod": "Product
 def reduce_unchecked(group: Group, array: NDArray, name: str, op: str = "sum") -> NDArray:
     if not array.size:
         return empty_like(array, array.shape)
-    if group.is_direct(array.context, byte_size(array)):
+    if direct.can_carry(group, array.context, byte_size(array)):
         return direct.allreduce(group, array, name, op)
     flat = flat_copy(array)
     group.allreduce(flat, name, OPS[op])
@@ -38,7 +38,7 @@ def gather_unchecked(group: Group, array: NDArray, rows: Sequence[int], name: st
     if not math.prod(shape):
         return empty_like(array, shape)
     counts = [count * math.prod(shape[1:]) for count in rows]
-    if group.is_direct(array.context, max(counts) * np.dtype(array.dtype).itemsize):
+    if direct.can_carry(group, array.context, max(counts) * np.dtype(array.dtype).itemsize):
         return direct.allgather(group, array, shape, counts, name)
     sent = [max(count, 1) for count in counts]
     check_whole_size("allgather", sum(sent) * np.dtype(array.dtype).itemsize)
@@ -53,7 +53,7 @@ def reducescatter(group: Group, array: NDArray, name: str, op: str) -> NDArray:
     check_whole_size("reducescatter", byte_size(array))
     start, stop = even_spans(rows, group.size)[group.rank]
     shape = (stop - start, *array.shape[1:])
-    if array.size and group.is_direct(array.context, byte_size(array) // group.size):
+    if array.size and direct.can_carry(group, array.context, byte_size(array) // group.size):
         return direct.reducescatter(group, array, name, op)
     if array.size:
         padded_rows = max(rows, group.size)
@@ -73,7 +73,7 @@ def alltoall(group: Group, array: NDArray, rows: list[list[int]], name: str) -> 
     check_whole_size("alltoall", int(busiest) * np.dtype(array.dtype).itemsize)
     outgoing, incoming = table[group.rank].tolist(), table[:, group.rank].tolist()
     shape = (sum(counts[group.rank] for counts in rows), *array.shape[1:])
-    if group.is_direct(array.context, table.max() * np.dtype(array.dtype).itemsize):
+    if direct.can_carry(group, array.context, table.max() * np.dtype(array.dtype).itemsize):
         return direct.alltoall(group, array, shape, outgoing, incoming, name)
     padded = mx.nd.zeros(array.size + group.size, array.context, array.dtype)
     flat = flat_copy(array, max(array.size, 1))

@@ -1,6 +1,8 @@
-"""Blocking collectives in one exchange of messages, where `Group.is_direct` allows it.
+"""Blocking collectives on small arrays, in which every rank sends straight to every other.
 
-Every rank combines the ranks' parts in their order, so all get the same bits, in every run.
+Horovod would make each wait for its next cycle. MPI's own collectives are matched by their order,
+which threads cannot keep, and add in an order of their own. Here every rank combines the ranks'
+parts in rank order, as docs/reference.md promises, so all get the same bits in every run.
 """
 
 from __future__ import annotations
@@ -8,14 +10,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from kvstore_hvd import devices
 from kvstore_hvd.arrays import empty_like
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.mxcompat.scratch import HostArray
 from kvstore_hvd.plans.layout import end_to_end, even_spans
 
+_MOST_RANKS = 16
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
     "mean": np.add,
@@ -23,6 +28,12 @@ _UFUNCS: dict[str, np.ufunc] = {
     "max": np.maximum,
     "prod": np.multiply,
 }
+
+
+def can_carry(group: Group, context: mx.Context, size: int) -> bool:
+    """Whether so many bytes can go straight from one rank to another."""
+    on_cpu = devices.is_host(context)
+    return on_cpu and 1 < group.size <= _MOST_RANKS and bool(group.messenger_for(size))
 
 
 def allreduce(group: Group, array: NDArray, name: str, op: str) -> NDArray:
@@ -75,7 +86,7 @@ def _reduce(
         own if rank == group.rank else total if rank == first_other else np.empty_like(own)
         for rank in range(group.size)
     ]
-    group.exchange(outgoing, parts, name, sent)
+    _exchange(group, outgoing, parts, name, sent)
     with np.errstate(all="ignore"):  # an infinity is a value like any other
         _UFUNCS[op](parts[0], parts[1], out=total)
         for part in parts[2:]:
@@ -97,8 +108,25 @@ def _join(
     result, memory = _output(model, shape)
     parts = [memory[start:stop] for start, stop in end_to_end(counts)]
     parts[group.rank][:] = outgoing[group.rank]
-    group.exchange(outgoing, parts, name, sent)
+    _exchange(group, outgoing, parts, name, sent)
     return result
+
+
+def _exchange(
+    group: Group,
+    outgoing: Sequence[np.ndarray],
+    incoming: Sequence[np.ndarray],
+    name: str,
+    sent: int,
+) -> None:
+    """Sends each other rank its one of `outgoing`, and fills its one of `incoming`."""
+    messenger, name = group.start_message(name, sent)
+    peers = [rank for rank in range(group.size) if rank != group.rank]
+    requests = [one for rank in peers for one in messenger.send(outgoing[rank], rank, name)]
+    try:
+        messenger.receive({rank: incoming[rank] for rank in peers}, name)
+    finally:
+        messenger.finish(requests, name)
 
 
 def _values(array: NDArray) -> np.ndarray:

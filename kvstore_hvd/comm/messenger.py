@@ -1,5 +1,11 @@
-"""The back end for messages that are waited for. They go straight over MPI, since Horovod would
-make each wait for its next cycle."""
+"""The back end for messages that are waited for, which go straight over MPI.
+
+Horovod would make each wait for its next cycle. MPI's own collectives will not do either, since
+they are matched by their order. We promise that threads may use different stores in any order, and
+that ranks in different calls get an error and never each other's data. So messages are matched by
+name, as in Horovod: each is a point-to-point message whose tag is a digest of its name, and the one
+collective that we need, a gather, is built from those.
+"""
 
 from __future__ import annotations
 
@@ -25,8 +31,7 @@ Result = TypeVar("Result")
 
 
 class Messenger:
-    """Matches messages by name, as Horovod does, and not by their order, as MPI's collectives do.
-    So threads may use it side by side, and ranks in different calls never get each other's data."""
+    """Sends and receives among one group's ranks."""
 
     def __init__(self, comm: Intracomm, ranks: Ranks, log: CollectiveLog, crowded: bool) -> None:
         """`comm` holds all the job's ranks. `crowded` says that they outnumber the host's cores."""

@@ -12,6 +12,7 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd import job
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.comm.handshake import failing_together
+from kvstore_hvd.job.runtime import NoProcessSetError
 from kvstore_hvd.native import arena
 from kvstore_hvd.native.arena import Form
 from kvstore_hvd.native.passes import Team, seat_bytes
@@ -47,7 +48,7 @@ def connect(group: Group) -> Host | str:
 def _new_host(group: Group) -> Host | str:
     try:
         return Host(group)
-    except (OSError, job.NoProcessSetError) as error:
+    except (OSError, NoProcessSetError) as error:
         reason = f"the ranks cannot share memory ({error})"
         if group.rank == 0:
             log.warning(
@@ -66,7 +67,7 @@ class Host:
         self.is_common = group.channel is group.channel.family.own
         self.members = [rank for rank, host in enumerate(group.hosts) if host == own]
         # The first rank of each host, who sum with each other. None on the other ranks.
-        self.leaders = None if group.one_host else job.current().leaders(group)
+        self.leaders = None if group.one_host else job.current().groups.leaders(group)
         size, crowded = len(self.members), job.current().cores.crowded
         (board,) = self.joint([Form((size, seat_bytes()), np.dtype("uint8"))])
         self.board = board

@@ -42,10 +42,10 @@ class Mesh:
         grid = np.reshape(everyone.ranks, (pipeline, data, tensor))
         p, d, t = np.unravel_index(everyone.rank, grid.shape)
         lines = [tuple(line.tolist()) for line in (grid[p, :, t], grid[p, d, :], grid[:, d, t])]
-        job.current().add_groups("Mesh()", lines)
+        job.current().groups.add("Mesh()", lines)
         if everyone.size > 1:
             randomness.draw_as_one(grid[:, d, :].ravel().tolist())
-        stores = [derive(self.world, job.current().group(line)) for line in lines]
+        stores = [derive(self.world, job.current().groups.get(line)) for line in lines]
         self.data, self.tensor, self.pipeline = stores
         internals(self.data).model_group = everyone
         internals(self.data).tensor_group = internals(self.tensor).group if tensor > 1 else None

@@ -7,7 +7,7 @@ import pytest
 from kit import assert_allclose, assert_array_equal
 
 from kvstore_hvd import nn
-from kvstore_hvd.comm import group
+from kvstore_hvd.comm import endpoint
 from kvstore_hvd.comm.library import horovod
 
 pytestmark = [pytest.mark.by_horovod, pytest.mark.under_gloo]
@@ -19,7 +19,7 @@ several = pytest.mark.ranks(2, 3)
 def any_size(request, monkeypatch):
     """Under MPI, small data takes another way than large data, for which all data passes here."""
     if request.param == "large":
-        monkeypatch.setattr(group, "SMALL_BYTES_ON_ONE_HOST", -1)
+        monkeypatch.setattr(endpoint, "SMALL_BYTES_ON_ONE_HOST", -1)
 
 
 def rows(rank, count, dtype="float32"):

@@ -64,7 +64,7 @@ def test_a_group_by_host_and_its_leaders(kv):
     group, hosts = kv._group, kv.allgather_object(socket.gethostname())
     assert list(group.hosts) == hosts
     neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[kv.rank]]
-    leaders = job.current().leaders(group)
+    leaders = job.current().groups.leaders(group)
     assert (leaders is not None) == (kv.rank == neighbours[0])
     if leaders:
         count = mx.nd.array([len(neighbours)])

@@ -14,6 +14,7 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.arrays import byte_size, dtype_name, flat_copy
+from kvstore_hvd.comm import direct
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.mxcompat.scratch import HostArray
 
@@ -65,7 +66,8 @@ class Link:
 
     def _send(self, name: str, array: NDArray) -> None:
         if self._is_direct(array.context, byte_size(array)):
-            self._pair.send(array.asnumpy(), self._other, name)
+            messenger, label = self._pair.start_message(name, byte_size(array))
+            messenger.post(array.asnumpy(), self._other, label)
         else:
             self._pair.broadcast(flat_copy(array), self._pair.rank, name)
 
@@ -76,7 +78,8 @@ class Link:
             length, dtype = math.prod(shape), "uint8" if dtype == "bool" else dtype
             if self._is_direct(context, length * np.dtype(dtype).itemsize):
                 flat, memory = HostArray.empty((length,), dtype, context)
-                self._pair.receive(memory, self._other, name)
+                messenger, label = self._pair.start_message(name, 0)
+                messenger.receive({self._other: memory}, label)
             else:
                 flat = mx.nd.empty(length, context, dtype)
                 self._pair.broadcast(flat, self._other, name)
@@ -89,7 +92,7 @@ class Link:
         ]
 
     def _is_direct(self, context: Context, size: int) -> bool:
-        return size > 0 and self._pair.is_direct(context, size)
+        return size > 0 and direct.can_carry(self._pair, context, size)
 
 
 class LocalLink(Link):

@@ -63,7 +63,7 @@ class Stages:
         if group.size > 2:
             subsets = [*map(self._ends, range(schedule.stages - 1)), *self.holders.values()]
             wanted = {tuple(group.ranks[rank] for rank in ranks) for ranks in subsets}
-            job.current().add_groups("Pipeline()", sorted(wanted))
+            job.current().groups.add("Pipeline()", sorted(wanted))
         self._local_link = LocalLink()
         self.local = {
             s: Stage(blocks[slice(*spans[s])], list(by_stage[s]), self._link(s - 1), self._link(s))
@@ -102,7 +102,7 @@ class Stages:
     def _subgroup(self, ranks: Sequence[int]) -> Group:
         if len(ranks) == self.group.size:
             return self.group
-        group = job.current().group(tuple(self.group.ranks[rank] for rank in ranks))
+        group = job.current().groups.get(tuple(self.group.ranks[rank] for rank in ranks))
         return group.with_traffic(self.group.traffic)
 
     def initialize(self, init: Init, context: Context | list[Context] | None, again: bool) -> None:
