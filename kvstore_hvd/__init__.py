@@ -33,30 +33,16 @@ except Exception as error:  # `kvstore-hvd install` and `doctor` have to run all
 
 else:
     from kvstore_hvd import checkpoint, nn
-    from kvstore_hvd.frontends import hooks as _hooks
-    from kvstore_hvd.frontends import initializers as _initializers
-    from kvstore_hvd.model_parallel import clipping as _clipping
+    from kvstore_hvd import startup as _startup
     from kvstore_hvd.model_parallel.broadcast import broadcast_parameters
     from kvstore_hvd.model_parallel.mesh import Mesh
     from kvstore_hvd.model_parallel.pipeline.pipeline import Pipeline
     from kvstore_hvd.model_parallel.sharded.parameter import own_shard
     from kvstore_hvd.model_parallel.sharded.shard import shard_parameters
     from kvstore_hvd.store import Horovod, create
-    from kvstore_hvd.training import estimator as _estimator
-    from kvstore_hvd.training import loading as _loading
-    from kvstore_hvd.training import metric_records as _metric_records
-    from kvstore_hvd.training import module_fit as _module_fit
-    from kvstore_hvd.training import workers as _workers
     from kvstore_hvd.training.join import join
     from kvstore_hvd.training.metrics import reduce_metric
     from kvstore_hvd.training.preemption import preempted
     from kvstore_hvd.training.sampler import DistributedSampler
 
-    _initializers.install()
-    _hooks.install()
-    _clipping.install()
-    _loading.install()
-    _workers.install()
-    _metric_records.install()
-    _estimator.install()
-    _module_fit.install()
+    _startup.at_import()

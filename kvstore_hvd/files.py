@@ -22,6 +22,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Union, cast
 
+from kvstore_hvd import hooks
+
 StrPath = Union[str, os.PathLike[str]]
 
 POLL_SECONDS = 0.02
@@ -34,6 +36,7 @@ _opening = threading.RLock()  # a fork waits for it, so no file is open and yet 
 def open_private(path: Path, mode: str) -> BinaryIO:
     """A binary file that no forked child keeps open. A worker that starts during a save would
     otherwise hold its lock, and its room on the disk long after it has been deleted."""
+    watch_forks()
     with _opening:
         _private.add(file := cast(BinaryIO, path.open(mode)))
     return file
@@ -48,9 +51,14 @@ def _let_go_in_child() -> None:
                 os.dup2(nothing.fileno(), file.fileno(), inheritable=False)
 
 
-os.register_at_fork(
-    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_let_go_in_child
-)
+@hooks.feature("for the first store or save")
+def watch_forks() -> None:
+    hooks.at_fork(
+        "Keeps the files of a save out of a child.",
+        before=_opening.acquire,
+        after_in_parent=_opening.release,
+        after_in_child=_let_go_in_child,
+    )
 
 
 def local_path(path: StrPath) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mxnet.gluon import Trainer
 
-from kvstore_hvd import job, mxcompat
+from kvstore_hvd import mxcompat
 from kvstore_hvd.checkpoint import background as in_background
 from kvstore_hvd.checkpoint import capture, folder, manifest, owners, reader
 from kvstore_hvd.checkpoint.restore import LoadPlan
@@ -18,8 +18,6 @@ from kvstore_hvd.store import Horovod
 from kvstore_hvd.training.sampler import DistributedSampler
 
 __all__ = ["exists", "load", "save"]
-
-job.last_calls.append(lambda _: in_background.finish())
 
 
 @mxcompat.untracked()

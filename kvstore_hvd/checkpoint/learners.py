@@ -13,8 +13,8 @@ from mxnet.optimizer import Optimizer, Updater
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.data_parallel.replica import Replica
+from kvstore_hvd.frontends import horovod_trainer
 from kvstore_hvd.frontends import module as module_frontend
-from kvstore_hvd.frontends import trainer as trainer_frontend
 from kvstore_hvd.mxcompat import amp, modules, trainers
 from kvstore_hvd.optim import settings
 from kvstore_hvd.params.provenance import Gradient, history
@@ -103,7 +103,7 @@ class TrainerLearner(Learner):
 
     def __init__(self, prefix: str, trainer: Trainer, names: Mapping[Parameter, str]) -> None:
         self.prefix, self._trainer = prefix, trainer
-        self.replica = replica = trainer_frontend.replica_of(trainer)
+        self.replica = replica = horovod_trainer.replica_of(trainer)
         self.store = replica.store if replica else None
         self.optimizer, self.scaler = trainers.optimizer(trainer), trainers.loss_scaler(trainer)
         self.device_ids = [context.device_id for context in trainers.contexts(trainer)]

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
 import platform
 import re
 import shlex
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from kvstore_hvd.cli import cuda, probe
+from kvstore_hvd.hooks import Hook
 
 _INSTALL = "Run `kvstore-hvd install`."
 _REBUILD = "Run `kvstore-hvd install --rebuild`."
@@ -18,27 +22,6 @@ _REINSTALL = "Install kvstore_hvd again, with `pip install --force-reinstall --n
 _EMBEDDING_OFF = "KVSTORE_HVD_FAST_EMBEDDING=0"
 _BINDING = "--binding-args=--bind-to none --map-by slot"
 _JOB_SECONDS = 120
-_JOB = """
-import kvstore_hvd, mxnet as mx
-kv = mx.kv.create("horovod")
-first, total = mx.nd.zeros(3), mx.nd.zeros(3)
-kv.broadcast("first", mx.nd.ones(3) * (kv.rank + 5), out=first)
-kv.pushpull("total", mx.nd.ones(3) * (kv.rank + 1), out=total)
-found = first.asnumpy().tolist(), total.asnumpy().tolist()
-if found != ([5] * 3, [3] * 3):
-    raise SystemExit(f"The broadcast and the sum gave {found}, not 5 and 3")
-weight = mx.gluon.Parameter("weight", shape=(64,), init="ones")
-weight.initialize()
-trainer = mx.gluon.Trainer([weight], "adam", {"learning_rate": 0.25}, kvstore=kv)
-with mx.autograd.record():
-    loss = weight.data() * (kv.rank + 1)
-loss.backward()
-trainer.step(1)
-if not abs(weight.data().asnumpy() - 0.75).max() < 1e-4:
-    raise SystemExit(f"A step of Adam gave {weight.data()}, not 0.75")
-kvstore_hvd.create(log=True)
-mx.gluon.Trainer([weight], "sgd", kvstore=kv).step(1, ignore_stale_grad=True)
-"""
 
 
 class _Findings:
@@ -46,6 +29,7 @@ class _Findings:
 
     def __init__(self) -> None:
         self.problems = 0
+        self.hooks: list[Hook] = []
 
     def good(self, subject: str, text: str) -> None:
         print(f"ok      {subject}: {text}", flush=True)
@@ -71,7 +55,10 @@ def examine() -> int:
     flags = _check_mpi(findings) if controllers != ["Gloo"] else []
     if not findings.problems:
         for controller in controllers:
-            _check_job(findings, controller, flags)
+            with tempfile.TemporaryDirectory() as folder:
+                _check_job(findings, controller, flags, Path(folder, "report.json"))
+    if not findings.problems:
+        _print_hooks(findings.hooks)
     return 1 if findings.problems else 0
 
 
@@ -157,7 +144,7 @@ def _check_mpi(findings: _Findings) -> list[str]:
     return []
 
 
-def _check_job(findings: _Findings, controller: str, flags: list[str]) -> None:
+def _check_job(findings: _Findings, controller: str, flags: list[str], report: Path) -> None:
     subject = f"2 ranks under {controller}"
     launcher = [
         sys.executable,
@@ -169,8 +156,9 @@ def _check_job(findings: _Findings, controller: str, flags: list[str]) -> None:
         "--disable-cache",  # it lies under HOME, which may be read-only
         *flags,
     ]
+    command = probe.python_command("from kvstore_hvd.cli import trial; trial.run(sys.argv[1])")
     job = subprocess.run(
-        ["timeout", "--kill-after=5", str(_JOB_SECONDS), *launcher, *probe.python_command(_JOB)],
+        ["timeout", "--kill-after=5", str(_JOB_SECONDS), *launcher, *command, str(report)],
         env=probe.environment(),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -179,8 +167,10 @@ def _check_job(findings: _Findings, controller: str, flags: list[str]) -> None:
     )
     if job.returncode == 0:
         findings.good(subject, "a broadcast and a sum are right, and so is a step of Adam")
-        way = "".join(re.findall("rank 0: .* sums its dense gradients: (.*)", job.stdout)).strip()
-        if "Horovod" in way:
+        facts = json.loads(report.read_text())
+        findings.hooks = findings.hooks or [Hook(*fields) for fields in facts["hooks"]]
+        way = facts["way"]
+        if not facts["shared"]:
             findings.note(subject, f"gradients are summed {way}")
         else:
             findings.good(subject, f"gradients are summed with {way}")
@@ -194,3 +184,13 @@ def _check_job(findings: _Findings, controller: str, flags: list[str]) -> None:
         findings.bad(subject, cause, _REBUILD)
     else:
         findings.bad(subject, "the job failed with the output above", _REBUILD)
+
+
+def _print_hooks(hooks: list[Hook]) -> None:
+    occasions: dict[str, dict[str, list[str]]] = {}
+    for hook in hooks:
+        occasions.setdefault(hook.when, {}).setdefault(hook.reason, []).append(hook.target)
+    for when, reasons in occasions.items():
+        print(f"\nChanged {when}:")
+        for reason, targets in reasons.items():
+            print(f"  {', '.join(targets)}\n      {reason}")

@@ -8,7 +8,6 @@ import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Callable
 
 from kvstore_hvd.plans.stalls import HANDSHAKE, Phase, Ranks, Status, compact
 from kvstore_hvd.process import log
@@ -16,9 +15,6 @@ from kvstore_hvd.process import log
 # Every Trainer brings new names, so they are counted in a fixed number of slots. A rank that is
 # behind in a slot is behind in one of its names.
 _SLOTS = 256
-
-# Each is called with the handles of the outputs of an allreduce that the script has asked for.
-on_users_sum: list[Callable[[Ranks, list[int]], None]] = []
 
 
 class CollectiveLog:

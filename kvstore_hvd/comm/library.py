@@ -10,6 +10,7 @@ import functools
 import sys
 from types import ModuleType
 
+from kvstore_hvd import hooks
 from kvstore_hvd.plans.stalls import Ranks
 
 _REMEDY = "Run `kvstore-hvd install` to build it; `kvstore-hvd doctor` says more."
@@ -51,7 +52,7 @@ def mpi() -> ModuleType:
         import mpi4py
 
         # The import would start MPI with the GIL held, where no timer could report a stall.
-        mpi4py.rc.initialize = False
+        hooks.assign(mpi4py.rc, "initialize", False, "We start MPI ourselves, under a timer.")
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise ImportError(

@@ -26,7 +26,7 @@ class DenseSum:
         self._unspread: list[list[Gradient]] = []
         self._trace: NDArray | None = None
         self._spans: list[tuple[Bucket, clock.Span]] = []
-        self._way = ""
+        self.way = ""
         found = host.connect(group) if options.shared_memory else "shared_memory is False"
         self.shared_memory = None
         if isinstance(found, str):
@@ -114,10 +114,10 @@ class DenseSum:
         self._unspread += [] if scatter else several
 
     def _explain(self, way: str) -> None:
-        if way != self._way and self._group.collective_log.verbose and self._group.size > 1:
+        if way != self.way and self._group.collective_log.verbose and self._group.size > 1:
             rank = self._group.ranks[self._group.rank]
             log.trace(f"kvstore_hvd rank {rank}: {self._name} sums its dense gradients: {way}")
-        self._way = way
+        self.way = way
 
 
 def _last_gradient(bucket: Bucket) -> NDArray:

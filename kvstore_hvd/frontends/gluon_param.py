@@ -12,15 +12,12 @@ from kvstore_hvd.params.param import Param, ParamState
 from kvstore_hvd.params.placement import Placement, placement_of
 from kvstore_hvd.params.provenance import Gradient
 
+CREATION_NUMBER = "_creation_number"  # our attribute on a Parameter
+
 # By the id of each Parameter that a Trainer of ours has held. They are kept apart from it, so
 # that its copies and pickles are MXNet's own.
 states: dict[int, ParamState] = {}
 initializing: set[int] = set()  # from another rank's shape
-
-
-class Communicates:
-    """Marks a block with a collective in its forward pass. No graph can hold that, so `hybridize`
-    compiles only the parts of a model that are free of such blocks."""
 
 
 class GluonParam(Param):

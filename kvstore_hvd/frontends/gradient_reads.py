@@ -8,11 +8,11 @@ after such a step, the sum is not there, and the request is refused.
 from __future__ import annotations
 
 import contextvars
-import functools
 from typing import Any
 
-from kvstore_hvd.frontends.wrapping import Method, wrap
-from kvstore_hvd.mxcompat.block_classes import zero_grad_owners
+from kvstore_hvd import hooks
+from kvstore_hvd.hooks import Method, wrap
+from kvstore_hvd.mxcompat.methods import ZERO_GRAD_OWNER
 from kvstore_hvd.params.param import ParamState
 from kvstore_hvd.params.provenance import history
 
@@ -20,17 +20,17 @@ from kvstore_hvd.params.provenance import history
 zeroing = contextvars.ContextVar("zeroing", default=False)
 
 
-@functools.cache
+@hooks.feature("for the first sharded optimizer or weights")
 def install() -> None:
     def zero_grad(original: Method, *args: Any) -> None:
+        """Tells the zeroing of gradients from a look at them."""
         before = zeroing.set(True)
         try:
             original(*args)
         finally:
             zeroing.reset(before)
 
-    for owner in zero_grad_owners():
-        wrap(owner, "zero_grad")(zero_grad)
+    wrap(ZERO_GRAD_OWNER, "zero_grad")(zero_grad)
 
 
 def note_read(state: ParamState | None, name: str) -> None:

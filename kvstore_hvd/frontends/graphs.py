@@ -15,14 +15,20 @@ import mxnet as mx
 from mxnet.gluon import Block, HybridBlock
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import mxcompat
-from kvstore_hvd.frontends.gluon_param import Communicates
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd import hooks, mxcompat
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import blocks, methods
-from kvstore_hvd.mxcompat.block_classes import classes_with
 
 _FIRST_INPUTS = "_horovod_first_inputs"  # on a block that runs imperatively though hybridized
 _exporting = contextvars.ContextVar("exporting", default=False)
+
+
+class Communicates:
+    """Marks a block with a collective in its forward pass."""
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        install()  # an unpickled model has passed no constructor
+        vars(self).update(state)
 
 
 class CollectiveInGraphError(TypeError):
@@ -48,13 +54,14 @@ def hold_back(block: HybridBlock, inputs: tuple[Any, ...]) -> None:
     vars(block)[_FIRST_INPUTS] = _recipe(inputs)
 
 
+@hooks.feature("for the first Parameter or store")
 def install() -> None:
-    for name, hook in ((methods.CALL_GRAPH, _call_graph), ("export", _export)):
-        for kind in classes_with(name):
-            wrap(kind, name)(hook)
+    wrap(HybridBlock, methods.CALL_GRAPH)(_call_graph)
+    wrap(HybridBlock, "export")(_export)
 
 
 def _call_graph(original: Method, block: HybridBlock, *inputs: Any) -> Any:
+    """Runs a hybridized block imperatively if it has a collective."""
     if compiles(block, inputs):
         return original(block, *inputs)
     hold_back(block, inputs)
@@ -77,6 +84,7 @@ def compiles(block: HybridBlock, inputs: tuple[Any, ...]) -> bool:
 
 
 def _export(original: Method, block: HybridBlock, *args: Any, **options: Any) -> Any:
+    """Exports such a block's graph of one process."""
     if _FIRST_INPUTS not in vars(block) or blocks.is_compiled(block):
         return original(block, *args, **options)
     before = _exporting.set(True)

@@ -8,8 +8,10 @@ ranks the first one's, where the script has neither seeded them apart nor change
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +21,6 @@ from kvstore_hvd import job, mxcompat, randomness
 from kvstore_hvd.comm.coalesced import broadcast_arrays
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel.drift import fingerprint
-from kvstore_hvd.frontends.wrapping import Method, wrap
-from kvstore_hvd.mxcompat import methods
 from kvstore_hvd.process import launcher
 
 
@@ -37,24 +37,13 @@ _numbers = itertools.count()
 _early: dict[_Draw, tuple[weakref.ref[Parameter], int]] = {}  # with the values' fingerprint
 
 
-def install() -> None:
-    randomness.install()
-
-    @wrap(Parameter, methods.FINISH_DEFERRED_INIT)
-    def initialize(original: Method, parameter: Parameter) -> None:
-        deferred = mxcompat.deferred_init(parameter)
-        if not deferred or deferred.data is not None:
-            return original(parameter)
-        with randomness.initializing():
-            original(parameter)
-        if not job.running and launcher.announced_size()[1] > 1:
-            _note_early_draw(parameter)
-
-    @wrap(Parameter, methods.MAKE_GRADS)
-    def note_contexts(original: Method, parameter: Parameter) -> None:
-        original(parameter)
-        for array in mxcompat.data_of(parameter):
-            randomness.note_context(array.context)
+@contextlib.contextmanager
+def drawing(parameter: Parameter) -> Iterator[None]:
+    """For the call that runs the parameter's initializer."""
+    with randomness.initializing():
+        yield
+    if not job.running and launcher.announced_size()[1] > 1:
+        _note_early_draw(parameter)
 
 
 @mxcompat.untracked()

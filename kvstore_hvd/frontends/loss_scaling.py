@@ -14,22 +14,22 @@ from mxnet.gluon import Parameter, Trainer
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import amp, trainers
 from kvstore_hvd.params.placement import placement_of
 
 _trainers: weakref.WeakKeyDictionary[Trainer, None] = weakref.WeakKeyDictionary()  # oldest first
 
 
-def install() -> None:
-    @wrap(Trainer, "__init__")
-    def construct(original: Method, trainer: Trainer, *args: object, **options: object) -> None:
-        original(trainer, *args, **options)
-        if any(placement_of(parameter).pipeline for parameter in trainers.parameters(trainer)):
-            _trainers[trainer] = None
+def note(trainer: Trainer) -> None:
+    if any(placement_of(parameter).pipeline for parameter in trainers.parameters(trainer)):
+        _trainers[trainer] = None
 
+
+def install() -> None:
     @wrap(amp.LossScaler, "has_overflow")
     def has_overflow(original: Method, scaler: object, params: Sequence[Parameter]) -> bool:
+        """Looks for an overflow on all the ranks that hold parts of the model."""
         groups = _holders_of_the_rest(params)
         # In NumPy mode MXNet's own test refuses a table's sparse gradient, even on one rank.
         if not (groups or any(placement_of(p).sums_itself for p in params)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import inspect
 import os
@@ -14,8 +13,7 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd import mxcompat
 from kvstore_hvd.files import StrPath
 from kvstore_hvd.frontends import module, registry
-from kvstore_hvd.frontends.module import ModuleReplica
-from kvstore_hvd.frontends.wrapping import Method, divert, wrap
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import methods, modules
 from kvstore_hvd.params.provenance import history
 from kvstore_hvd.store import derive, internals
@@ -37,10 +35,9 @@ def _arguments(method: Method, *args: Any, **kwargs: Any) -> inspect.BoundArgume
 
 
 def _hook_set_up() -> None:
-    ours = functools.partial(divert, mxcompat.Module, replica_of=module.replica_of)
-
     @wrap(mxcompat.Module, "init_optimizer")
     def init_optimizer(original: Method, *args: Any, **kwargs: Any) -> None:
+        """Gives a Module on our store its replica."""
         call = _arguments(original, *args, **kwargs)
         given = call.arguments
         self, store = given["self"], registry.resolve(given["kvstore"])
@@ -52,7 +49,9 @@ def _hook_set_up() -> None:
         given["kvstore"] = None
         module.set_up(self, store, given["optimizer"], lambda: original(*call.args, **call.kwargs))
 
+    @wrap(mxcompat.Module, "init_params", "set_params")
     def note_edit(original: Method, self: Module, *args: Any, **kwargs: Any) -> None:
+        """Notes that the script has set weights, on which the ranks must agree again."""
         replica = module.replica_of(self)
         given = _arguments(original, self, *args, **kwargs).arguments
         if not (replica and given["force_init"]):
@@ -61,21 +60,26 @@ def _hook_set_up() -> None:
         with replica.replacing_weights(self, None if given.get("initializer") else names):
             original(self, *args, **kwargs)
 
-    for name in ("init_params", "set_params"):
-        wrap(mxcompat.Module, name)(note_edit)
-
-    @ours("save_optimizer_states")
-    def save_states(replica: ModuleReplica, fname: StrPath) -> None:
+    @wrap(mxcompat.Module, "save_optimizer_states")
+    def save_states(original: Method, self: Module, fname: StrPath) -> None:
+        """Saves all ranks' parts of the optimizer's state."""
+        if not (replica := module.replica_of(self)):
+            return original(self, fname)
         replica.save_states(os.fspath(fname), with_optimizer=False)
 
-    @ours("load_optimizer_states")
-    def load_states(replica: ModuleReplica, fname: StrPath) -> None:
+    @wrap(mxcompat.Module, "load_optimizer_states")
+    def load_states(original: Method, self: Module, fname: StrPath) -> None:
+        """Gives each rank its part of the optimizer's state."""
+        if not (replica := module.replica_of(self)):
+            return original(self, fname)
         replica.load_states(os.fspath(fname))
 
+
+def watch_feedforward() -> None:
     @wrap(mx.model, methods.CREATE_KVSTORE)
     def create_for_feedforward(original: Method, kvstore: object, *args: object) -> object:
-        # FeedForward would drop the name on one device, and scales by the number of
-        # ranks only for a type that says "dist".
+        """FeedForward would drop our store's name on one device, and scales by the number of
+        ranks only for a type that says `dist`."""
         if registry.is_our_name(kvstore):
             kvstore = registry.named("dist_sync")
         elif (store := registry.resolve(kvstore)) and not internals(store).options.average:
@@ -88,6 +92,7 @@ def _hook_step() -> None:
     def prepare(
         original: Method, self: Module, data_batch: object, sparse_row_id_fn: Method | None = None
     ) -> None:
+        """Notes which rows of a sparse weight the script has pulled."""
         replica = module.replica_of(self)
         if not (replica and sparse_row_id_fn and modules.updates_on_kvstore(self)):
             return original(self, data_batch, sparse_row_id_fn)
@@ -99,6 +104,7 @@ def _hook_step() -> None:
     def forward(
         original: Method, self: Module, data_batch: object, is_train: bool | None = None
     ) -> None:
+        """Brings a Module's weights up to date before a pass."""
         if replica := module.replica_of(self):
             replica.before_forward(self, self.for_training if is_train is None else is_train)
         original(self, data_batch, is_train)
@@ -107,6 +113,7 @@ def _hook_step() -> None:
     def backward(
         original: Method, executor: mx.executor.Executor, *args: Any, **kwargs: Any
     ) -> None:
+        """Counts each backward pass of an executor exactly once."""
         if history.gradients:
             with mxcompat.untracked():
                 history.before_writing(history.find(executor.grad_arrays or ()))
@@ -114,6 +121,7 @@ def _hook_step() -> None:
 
     @wrap(mxcompat.Module, "update")
     def update(original: Method, self: Module) -> None:
+        """Sums the gradients, and updates the weights."""
         replica = module.replica_of(self)
         (replica.step if replica else original)(self)
 
@@ -123,6 +131,7 @@ def _hook_svrg() -> None:
 
     @wrap(svrg, methods.SVRG_CREATE_OPTIMIZER)
     def create_optimizer(original: Method, *args: Any, **kwargs: Any) -> Any:
+        """Scales SVRG's optimizer for the batch of all ranks."""
         call = _arguments(original, *args, **kwargs)
         store = registry.resolve(call.arguments["kvstore"])
         if store is None:
@@ -133,7 +142,7 @@ def _hook_svrg() -> None:
 
     @wrap(svrg, methods.SVRG_ALLOCATE_GRADIENTS)
     def share_full_gradient(original: Method, self: Module, key: str, value: list[NDArray]) -> None:
-        """Each device adds its share to its gradient, and the step sums those of all ranks."""
+        """Gives each rank its share of SVRG's full gradient, since the step sums them."""
         store = registry.resolve(modules.store(self))
         ranks = store.num_workers if store and not internals(store).options.average else 1
         original(self, key, [array / ranks for array in value])

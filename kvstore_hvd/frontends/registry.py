@@ -7,7 +7,7 @@ import sys
 
 import mxnet as mx
 
-from kvstore_hvd import job, messages
+from kvstore_hvd import hooks, job, messages
 from kvstore_hvd.options import switch_variable
 from kvstore_hvd.process import launcher
 from kvstore_hvd.store import Horovod, derive
@@ -18,6 +18,7 @@ _names = {"horovod"}
 def register() -> None:
     # Not through register(), which warns about replacing 2.0's built-in class.
     mx.kv.KVStoreBase.kv_registry["horovod"] = Horovod
+    hooks.note("kv_registry['horovod']", "Lets mx.kv.create make our store.")
 
 
 def replace(name: str) -> None:
@@ -30,6 +31,7 @@ def replace(name: str) -> None:
         )
     _names.add(name)
     mx.kv.KVStoreBase.kv_registry[name] = functools.partial(named, name)
+    hooks.note(f"kv_registry[{name!r}]", "The command's --replace asks for it.")
 
 
 def named(name: str) -> Horovod:

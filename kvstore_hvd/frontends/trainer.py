@@ -17,7 +17,8 @@ from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel.replica import Replica, Setup
 from kvstore_hvd.errors import MXNetTypeError
 from kvstore_hvd.frontends import agreement, gradient_reads, registry
-from kvstore_hvd.frontends.gluon_param import GluonParam, RepeatedParam
+from kvstore_hvd.frontends.gluon_param import CREATION_NUMBER, GluonParam, RepeatedParam
+from kvstore_hvd.frontends.horovod_trainer import attach, overrides
 from kvstore_hvd.frontends.untrained import UntrainedCheck
 from kvstore_hvd.mxcompat import methods, trainers
 from kvstore_hvd.optim import split_tensors
@@ -26,17 +27,6 @@ from kvstore_hvd.params.provenance import history
 from kvstore_hvd.plans.matching import Description
 from kvstore_hvd.reduce.codecs import Compression
 from kvstore_hvd.store import Horovod, internals
-
-# Attributes of ours: on a Trainer, on a copy of one, and on a Parameter.
-_REPLICA, LACKS_SHARDS, CREATION_NUMBER = "_horovod_replica", "_lacks_shards", "_creation_number"
-
-
-def replica_of(trainer: Trainer) -> TrainerReplica | None:
-    return vars(trainer).get(_REPLICA)
-
-
-def overrides(trainer: Trainer, name: str) -> bool:
-    return name in vars(trainer) or getattr(type(trainer), name) is not getattr(Trainer, name)
 
 
 class TrainerReplica(Replica):
@@ -89,7 +79,7 @@ class TrainerReplica(Replica):
         internals(store).trained_by(self)
 
         trainers.attach_store(trainer, store, self.sharded)
-        setattr(trainer, _REPLICA, self)
+        attach(trainer, self)
         self.take_first_ranks()
 
     @property
@@ -155,22 +145,6 @@ class TrainerReplica(Replica):
             self.follow_update(ignore_stale_grad)
         else:
             self.reduce_and_apply(ignore_stale_grad)
-
-
-def portable_state(trainer: Trainer) -> dict[str, object]:
-    """A Trainer's attributes for a copy or a pickle, as those of one that has not met its store.
-    A copy of a Block drags them along."""
-    state, replica = dict(vars(trainer)), replica_of(trainer)
-    if replica:
-        del state[_REPLICA]
-        plain = (
-            internals(replica.store).model_group.size == replica.group.size
-            and not internals(replica.store).options.average
-        )
-        is_world = plain and replica.group.ranks == tuple(range(registry.job_size()))
-        state.update(trainers.without_store(trainer, "horovod" if is_world else None))
-        state[LACKS_SHARDS] = bool(replica.sharded and replica.group.size > 1 and replica.steps)
-    return state
 
 
 def refuse_sharded_parameters(trainer: Trainer) -> None:

@@ -14,15 +14,16 @@ import os
 import socket
 import traceback
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any
 
 import mxnet as mx
 
-from kvstore_hvd import randomness
+from kvstore_hvd import hooks, randomness
 from kvstore_hvd.comm.collective_log import CollectiveLog
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.comm.library import core, horovod, mpi, skip_mpi_finalize
 from kvstore_hvd.comm.messenger import Messenger
+from kvstore_hvd.events import job_ending
 from kvstore_hvd.job import script_calls, watchdog
 from kvstore_hvd.job.groups import Groups
 from kvstore_hvd.job.heartbeat import GlooHeartbeat, Heartbeat, MpiHeartbeat
@@ -38,8 +39,6 @@ if TYPE_CHECKING:
 
 _generation = itertools.count()
 running: Job | None = None
-# Collective calls, made once every rank's script has ended well.
-last_calls: list[Callable[[Group], None]] = []
 
 
 def current() -> Job:
@@ -103,8 +102,8 @@ class Job:
 
         # Every hvd.init() registers a shutdown that runs before MXNet has drained its queue,
         # and one rank's shutdown stops all. All routes to it pass through this entry point.
-        setattr(core(), "horovod_shutdown", self._end)  # noqa: B010
-        self._hooks.callback(setattr, core(), "horovod_shutdown", self.runtime.stop)
+        reason = "Ends the job in order, once all ranks have finished."
+        self._hooks.enter_context(hooks.assigned(core(), "horovod_shutdown", self._end, reason))
 
     def _introduce_ranks(self) -> Iterable[tuple[Any, ...]]:
         """The ranks' hosts, their sets of CPUs, and their ranks in MPI's world."""
@@ -149,8 +148,8 @@ class Job:
                 self._leave(None)
                 return
             mx.nd.waitall()
-            for call in (self._reports.write, *last_calls):
-                call(self.world)
+            self._reports.write(self.world)
+            job_ending.emit(self.world)
             if self.watchdog and not self.runtime.started_here:
                 # Horovod ends its own MPI on all ranks as soon as one shuts down, even under a
                 # thread that still uses it.

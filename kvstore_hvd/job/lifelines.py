@@ -14,6 +14,7 @@ import secrets
 import select
 import socket
 
+from kvstore_hvd import hooks
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.process import log
 
@@ -28,7 +29,7 @@ class Lifelines:
         """A collective call."""
         self._lines: dict[int, socket.socket] = {}
         if any(world.gather_counts("SLURM_STEP_ID" in os.environ)):
-            os.register_at_fork(after_in_child=self.close)  # a worker may outlive its rank
+            hooks.at_fork("Keeps a child from passing for its rank.", after_in_child=self.close)
             self._connect(world)
 
     def broken(self) -> list[int]:

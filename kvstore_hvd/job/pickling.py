@@ -6,7 +6,7 @@ import copyreg
 import pickle
 from typing import Callable
 
-from kvstore_hvd import job
+from kvstore_hvd import hooks, job
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.plans.stalls import Ranks, name_ranks
 from kvstore_hvd.process import launcher
@@ -58,4 +58,6 @@ def _find(ranks: Ranks, is_world: bool) -> Group:
     return running.group(ranks)
 
 
-copyreg.pickle(Group, _reduce)
+def register() -> None:
+    copyreg.pickle(Group, _reduce)
+    hooks.note("copyreg", "Pickles a group of ranks by its name.")

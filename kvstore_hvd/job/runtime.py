@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 import mxnet as mx
 
+from kvstore_hvd import hooks
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.comm.library import core, horovod, mpi, process_sets
@@ -112,6 +113,7 @@ def _start_mpi() -> None:
             "Run `pip install --force-reinstall --no-binary mpi4py mpi4py`."
         )
     atexit.register(_end_mpi)
+    hooks.note("atexit", "Ends the MPI that we have started.")
 
 
 def _end_mpi() -> None:

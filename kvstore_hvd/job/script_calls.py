@@ -10,9 +10,11 @@ import contextlib
 import ctypes
 from typing import Any, Callable
 
-from kvstore_hvd.comm.collective_log import CollectiveLog, on_users_sum
+from kvstore_hvd import hooks
+from kvstore_hvd.comm.collective_log import CollectiveLog
 from kvstore_hvd.comm.library import operations, process_sets
 from kvstore_hvd.comm.process_set import NAME_PREFIX
+from kvstore_hvd.events import horovod_summed
 
 # The position of the process set among the arguments of each of Horovod's C entry points.
 _SET_ARGUMENT = {"allreduce": 8, "allgather": 4, "broadcast": 5, "alltoall": 6, "reducescatter": 4}
@@ -21,9 +23,9 @@ _SET_ARGUMENT = {"allreduce": 8, "allgather": 4, "broadcast": 5, "alltoall": 6, 
 def count(log: CollectiveLog, until: contextlib.ExitStack) -> None:
     for operation in _SET_ARGUMENT:
         name = f"horovod_mxnet_{operation}_async"
-        entry = getattr(operations(), name)
-        setattr(operations(), name, _counting(log, operation, entry))
-        until.callback(setattr, operations(), name, entry)
+        counted = _counting(log, operation, getattr(operations(), name))
+        reason = "Counts the script's own collectives, for the watchdog and the gradients' sums."
+        until.enter_context(hooks.assigned(operations(), name, counted, reason))
 
 
 def _counting(log: CollectiveLog, operation: str, entry: Callable[..., int]) -> Callable[..., int]:
@@ -33,8 +35,7 @@ def _counting(log: CollectiveLog, operation: str, entry: Callable[..., int]) -> 
             log.record(ranks, f"the script's own hvd.{operation}")
             if operation == "allreduce":
                 outputs = ctypes.cast(arguments[1], ctypes.POINTER(ctypes.c_void_p))
-                for callback in on_users_sum:
-                    callback(ranks, [outputs[n] for n in range(arguments[7].value)])
+                horovod_summed.emit(ranks, [outputs[n] for n in range(arguments[7].value)])
         return entry(*arguments)
 
     return counted

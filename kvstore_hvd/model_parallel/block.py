@@ -12,7 +12,7 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.frontends import graphs
-from kvstore_hvd.frontends.gluon_param import Communicates
+from kvstore_hvd.frontends.graphs import Communicates
 from kvstore_hvd.model_parallel import functions
 from kvstore_hvd.mxcompat.blocks import is_hybridized
 from kvstore_hvd.store import Horovod, internals

@@ -19,7 +19,7 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel.replica import sum_before_step
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.model_parallel.block import Parameters, by_name
 from kvstore_hvd.model_parallel.pipeline.staged_block import StagedBlock, StageParameters
 from kvstore_hvd.params import placement
@@ -32,6 +32,7 @@ def install() -> None:
     def clip_arrays(
         original: Method, arrays: Sequence[NDArray], max_norm: float, check_isfinite: bool = True
     ) -> Any:
+        """Clips by the norm of all ranks' gradient."""
         with mxcompat.untracked():
             owners = placement.owners_of_gradients(arrays)
             split = list(dict.fromkeys(filter(None, owners)))

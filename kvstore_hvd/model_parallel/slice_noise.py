@@ -9,7 +9,6 @@ from the first slice to the end of the pass, a Dropout block compares its input 
 
 from __future__ import annotations
 
-import functools
 import threading
 from typing import Any
 
@@ -17,9 +16,9 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import mxcompat, randomness
+from kvstore_hvd import hooks, mxcompat, randomness
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat.autograd import SCOPE, ends_training
 
 _SAMPLE_SIZE = 1024
@@ -74,12 +73,13 @@ def _is_slice(group: Group, x: NDArray) -> bool:
     return are_equal and inputs[0][0] == slices[0][0]
 
 
-@functools.cache
+@hooks.feature("for the first sliced layer")
 def install() -> None:
     """Best called before a pass, since `with` has by then looked up how to end its scope."""
 
     @wrap(mx.gluon.nn.Dropout, "__call__")
     def drop(original: Method, block: object, x: Any, *others: Any) -> Any:
+        """Draws the same mask on all ranks for a whole array, and each its own for a slice."""
         group = _pass.group
         if group is None or mxcompat.is_traced(x) or not mx.autograd.is_training():
             return original(block, x, *others)
@@ -88,6 +88,7 @@ def install() -> None:
 
     @wrap(SCOPE, "__exit__")
     def end_pass(original: Method, scope: object, *error: object) -> None:
+        """Goes back to the common random numbers when a pass ends."""
         original(scope, *error)
         if _pass.group and ends_training(scope):
             note_whole(_pass.group)

@@ -6,11 +6,12 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Iterable
-from typing import Any, Callable
+from typing import Any
 
 import mxnet as mx
 from mxnet.gluon import Block
 
+from kvstore_hvd import hooks
 from kvstore_hvd.mxcompat.version import MXNET_2
 
 
@@ -36,7 +37,7 @@ def switch_cudnn_off() -> None:
         *((module, "Dropout") for module in (mx.nd, mx.sym)),
         *((module, "dropout") for module in (mx.npx, mx.nd.npx, mx.sym.npx)),
     ]:
-        setattr(module, name, _without_cudnn(getattr(module, name)))
+        hooks.wrap(module, name)(_without_cudnn)
 
 
 def refuse_recurrent(blocks: Iterable[Block], what: str) -> None:
@@ -49,9 +50,6 @@ def refuse_recurrent(blocks: Iterable[Block], what: str) -> None:
             )
 
 
-def _without_cudnn(operator: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(operator)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return operator(*args, **{**kwargs, "cudnn_off": True})
-
-    return call
+def _without_cudnn(operator: hooks.Method, /, *args: Any, **kwargs: Any) -> Any:
+    """cuDNN's dropout ignores the seed."""
+    return operator(*args, **{**kwargs, "cudnn_off": True})

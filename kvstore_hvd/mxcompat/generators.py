@@ -17,6 +17,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.context import Context
 
+from kvstore_hvd import hooks
 from kvstore_hvd.mxcompat.autograd import untracked
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
 
@@ -66,7 +67,7 @@ def watch_seeds(seen: Callable[[int, bool], None]) -> None:
             seen(number.value, not context)
             return status
 
-        setattr(LIB, name, call)
+        hooks.assign(LIB, name, call, "Notes the script's seed, which wins over ours.")
 
     watch("MXRandomSeed")
     watch("MXRandomSeedContext")

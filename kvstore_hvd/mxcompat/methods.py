@@ -1,12 +1,17 @@
 """The names of MXNet's private methods that the hooks wrap. MXNet is archived, so they stay."""
 
+from mxnet import gluon
+
+from kvstore_hvd.mxcompat.version import MXNET_2
+
+# Its `zero_grad` goes through `list_grad`.
+ZERO_GRAD_OWNER = gluon.Block if MXNET_2 else gluon.ParameterDict
+
 # Trainer
 INIT_KVSTORE = "_init_kvstore"
-RESET_KVSTORE = "_reset_kvstore"
 RESCALE_GRAD = "_check_and_rescale_grad"
 ALLREDUCE_GRADS = "_allreduce_grads"
 UPDATE = "_update"
-ROW_SPARSE_PULL = "_row_sparse_pull"
 
 # Parameter
 GET_ARRAYS = "_check_and_get"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import logging
 
-from kvstore_hvd import mxcompat
+from kvstore_hvd import hooks, mxcompat
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
 from kvstore_hvd.native.library import function_table, library
 from kvstore_hvd.options import switch_variable
@@ -54,3 +54,4 @@ def replace_backward() -> None:
     op = ctypes.c_void_p()
     check_call(LIB.NNGetOpHandle(b"_backward_Embedding", ctypes.byref(op)))
     library().kvstore_hvd_replace_backward(function_table(_FUNCTIONS), op)
+    hooks.note("_backward_Embedding (operator)", "Sorts the ids, where MXNet scans the table.")

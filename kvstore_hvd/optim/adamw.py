@@ -9,6 +9,7 @@ import mxnet as mx
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
+from kvstore_hvd import hooks
 from kvstore_hvd.mxcompat import optimizers as counting
 
 
@@ -53,4 +54,6 @@ def register() -> None:
     """Under the names that it has in 2.0, which are also those that states files record."""
     if "adamw" not in mx.optimizer.Optimizer.opt_registry:
         AdamW.__module__ = "mxnet.optimizer"
-        vars(mx.optimizer)["AdamW"] = mx.optimizer.register(AdamW)
+        reason = "Adds MXNet 2.0's AdamW."
+        hooks.assign(mx.optimizer, "AdamW", mx.optimizer.register(AdamW), reason)
+        hooks.note("opt_registry['adamw']", reason)

@@ -7,14 +7,13 @@ while states are shared, and the first look at it gives this rank private copies
 from __future__ import annotations
 
 import functools
-import os
 import threading
 import weakref
 from typing import Any, Callable
 
 from mxnet.optimizer import Updater
 
-from kvstore_hvd import mxcompat
+from kvstore_hvd import hooks, mxcompat
 
 _ATTRIBUTE = "_horovod_states"
 _all: weakref.WeakSet[HiddenStates] = weakref.WeakSet()
@@ -31,6 +30,7 @@ class HiddenStates:
         self._copy = copy
         vars(updater).pop(_ATTRIBUTE, None)
         if hide:
+            _install()
             del updater.states
             setattr(updater, _ATTRIBUTE, self)
             _all.add(self)
@@ -50,12 +50,14 @@ def is_known(updater: Updater) -> bool:
     return _ATTRIBUTE in vars(updater)
 
 
-def install() -> None:
+@hooks.feature("for the first optimizer state in shared memory")
+def _install() -> None:
     states = functools.cached_property(lambda updater: getattr(updater, _ATTRIBUTE).unshare())
     states.__set_name__(Updater, "states")
-    setattr(Updater, "states", states)  # noqa: B010
-    setattr(Updater, "__getstate__", _portable)  # noqa: B010
-    os.register_at_fork(before=_before_fork)
+    reason = "Gives a rank its own copy of the shared states when the script looks at them."
+    hooks.assign(Updater, "states", states, reason)
+    hooks.assign(Updater, "__getstate__", _portable, reason)
+    hooks.at_fork("Gives a child the optimizer's states as they are now.", before=_before_fork)
 
 
 def _portable(updater: Updater) -> dict[str, Any]:

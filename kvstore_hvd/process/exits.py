@@ -19,6 +19,7 @@ from typing import NoReturn
 import mxnet as mx
 import psutil
 
+from kvstore_hvd import hooks
 from kvstore_hvd.mxcompat.c_api import LIB, SHUTDOWN_HOOK
 from kvstore_hvd.native.library import library
 from kvstore_hvd.process import log
@@ -60,6 +61,7 @@ def report(rank: int, error: BaseException) -> None:
 def skip_native_cleanup(status: int | None = None) -> None:
     """The process will end right after Python has, with `status` or else with the script's own."""
     atexit.unregister(SHUTDOWN_HOOK)
+    hooks.note("atexit", "Skips the handlers that would wait for the ranks of a failed job.")
     libc = ctypes.CDLL(None)
     # The handler that is registered last runs first. on_exit passes the status on to it.
     if status is None:
@@ -71,6 +73,7 @@ def skip_native_cleanup(status: int | None = None) -> None:
 def die_of_crashes() -> None:
     """A segmentation fault then prints Python's stack, and ends the process at once."""
     library().kvstore_hvd_die_of_crashes(LIB.MXGetVersion)
+    hooks.note("SIGSEGV, SIGBUS, SIGFPE", "MXNet's handler of a crash may wait for ever.")
     if not faulthandler.is_enabled():
         faulthandler.enable(2, all_threads=False)
 

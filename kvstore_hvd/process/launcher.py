@@ -7,6 +7,8 @@ import os
 import sys
 import zlib
 
+from kvstore_hvd import hooks
+
 # A plain sbatch script has SLURM_NTASKS without being a rank, so only a step's count is read.
 _SIZES = (
     "HOROVOD_SIZE",
@@ -40,6 +42,7 @@ def keep_lines_whole() -> None:
     for stream in (sys.stdout, sys.stderr) if announced_size()[1] > 1 else ():
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)
+            hooks.note("sys.stdout, sys.stderr", "Keeps the lines of different ranks whole.")
 
 
 def check_not_inherited() -> None:

@@ -12,7 +12,7 @@ import mxnet as mx
 import psutil
 import threadpoolctl
 
-from kvstore_hvd import devices
+from kvstore_hvd import devices, hooks
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
 from kvstore_hvd.native.library import library
 
@@ -76,7 +76,7 @@ class CoreShare:
             if not _is_set("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
                 threadpoolctl.threadpool_limits(self._threads, "blas")
             # MXNet replaces its workers whenever the process forks, as a DataLoader does.
-            os.register_at_fork(after_in_parent=self._limited.clear)
+            hooks.at_fork("Limits MXNet's new threads again.", after_in_parent=self._limited.clear)
 
     def apply(self, context: mx.Context) -> None:
         """OpenMP's limit belongs to a thread, so it is set from the context's own worker."""

@@ -21,6 +21,7 @@ from kvstore_hvd.comm import collectives, handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import weights
 from kvstore_hvd.errors import ArgumentValueError, CallOrderError, MXNetTypeError, MXNetValueError
+from kvstore_hvd.events import store_opening
 from kvstore_hvd.files import StrPath, read_bytes, write_atomically
 from kvstore_hvd.mxcompat.stores import PythonKVStore
 from kvstore_hvd.native import clock
@@ -63,6 +64,7 @@ class Horovod(PythonKVStore):
 
     def __init__(self, *, comm: object = None, **options: Any) -> None:
         settings = Options.read(options)
+        store_opening.emit()
         self._open(job.enter(settings, comm), settings, "horovod")
 
     def _open(self, group: Group, options: Options, type_name: str) -> None:

@@ -12,6 +12,7 @@ from kvstore_hvd.arrays import dtype_name
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.comm.process_set import DTYPES
 from kvstore_hvd.errors import MXNetKeyError, MXNetTypeError, MXNetValueError
+from kvstore_hvd.events import store_summed
 from kvstore_hvd.optim.optimizers import is_random
 from kvstore_hvd.params.param import Param
 from kvstore_hvd.params.rows import add_up, with_all_rows
@@ -22,9 +23,6 @@ from kvstore_hvd.store.key_buffer import KeyBuffer
 from kvstore_hvd.store.numbering import StoreNumber
 
 Key = Union[int, str]
-
-# Each is called with the arrays into which a pull has just written a pushed sum.
-on_summed: list[Callable[[Group, list[NDArray]], None]] = []
 
 
 class Keys:
@@ -77,8 +75,7 @@ class Keys:
             if all(value.shape) and output is not value:
                 value.copyto(output)
         if key in self._sums:
-            for callback in on_summed:
-                callback(self._group, outputs)
+            store_summed.emit(self._group, outputs)
 
     def check_push(self, key: Key, value: NDArray) -> None:
         if self._average and not dtype_name(value).startswith("float"):
@@ -131,8 +128,7 @@ class Keys:
         for key, value, out in calls:
             name = self._name(key)
             self._buffers[key].pushpull(self._group, name, value, out, self._average, priority)
-            for callback in on_summed:
-                callback(self._group, [out])
+            store_summed.emit(self._group, [out])
         return True
 
     def _update(self, updater: Any, key: Key, total: NDArray) -> None:

@@ -7,17 +7,16 @@ import itertools
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 from tqdm import tqdm
 
-from kvstore_hvd import randomness
+from kvstore_hvd import hooks, randomness
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.frontends import registry
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.model_parallel.batch_norm import average_running_statistics
 from kvstore_hvd.model_parallel.broadcast import broadcast_parameters
 from kvstore_hvd.plans.layout import even_spans
@@ -34,10 +33,12 @@ def adapt_context(module: Any) -> None:
 
     @wrap(module, "get_mxnet_context")
     def default_context(original: Method, gpu_number: int | None = None) -> Any:
+        """Gives each rank its own GPU."""
         return original(own_gpu() if gpu_number is None else gpu_number)
 
     @wrap(module.MXContext, "validate")
     def read_context(original: Method, v: object) -> Any:
+        """Gives each rank its own GPU."""
         return original(f"gpu({own_gpu()})" if v == "gpu" else v)
 
 
@@ -48,6 +49,7 @@ def adapt_trainer(module: Any) -> None:
 
     @wrap(module.Trainer, "__call__")
     def train(original: Method, trainer: Any, net: Any, *args: Any, **kwargs: Any) -> None:
+        """Has the ranks train as one, and leave with the same model."""
         store = Horovod()
         run = _Run(store, trainer, module.tqdm)
         # The loop is one function, and can be reached only by the names that it looks up.
@@ -57,8 +59,10 @@ def adapt_trainer(module: Any) -> None:
             "tqdm": run.bar,
         }
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.multiple(module, **names))
-            stack.enter_context(mock.patch.object(trainer, "callbacks", run))
+            reason = "Takes the loop's decisions by all ranks' loss."
+            for name, value in names.items():
+                stack.enter_context(hooks.assigned(module, name, value, reason))
+            stack.enter_context(hooks.assigned(trainer, "callbacks", run, reason))
             if store.rank:
                 randomness.branch(store.rank)
             original(trainer, net, *args, **kwargs)
@@ -72,17 +76,19 @@ def adapt_estimator(module: Any) -> None:
     def train(
         original: Method, estimator: Any, training_data: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        """Divides the series and the batches among the ranks."""
         if not registry.is_our_name("device"):
             return original(estimator, training_data, *args, **kwargs)
         store, make_loader = Horovod(), estimator.create_training_data_loader
+        reason = "Loads this rank's share of each batch."
 
         def for_own_share(*args: Any, **kwargs: Any) -> Any:
             start, stop = even_spans(estimator.batch_size, store.num_workers)[store.rank]
-            with mock.patch.object(estimator, "batch_size", max(stop - start, 1)):
+            with hooks.assigned(estimator, "batch_size", max(stop - start, 1), reason):
                 return make_loader(*args, **kwargs)
 
         data = _Rotated(training_data, len(training_data) * store.rank // store.num_workers)
-        with mock.patch.object(estimator, "create_training_data_loader", for_own_share):
+        with hooks.assigned(estimator, "create_training_data_loader", for_own_share, reason):
             return original(estimator, data, *args, **kwargs)
 
 
@@ -125,6 +131,7 @@ class _Run:
 
         @wrap(bar, "close")
         def close(original: Method) -> None:
+            """Notes that a validation has ended."""
             self._validating = False
             del bar.close  # tqdm closes it again when it is freed
             original()

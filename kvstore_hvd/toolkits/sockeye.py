@@ -6,12 +6,12 @@ import argparse
 import os
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import mxnet as mx
 from mxnet.gluon import Trainer
 
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd import hooks
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.store import Horovod
 from kvstore_hvd.toolkits.common import average_gradients
 
@@ -23,6 +23,7 @@ def adapt(module: Any) -> None:
 
     @wrap(module, "train")
     def train(original: Method, args: argparse.Namespace, *rest: Any, **options: Any) -> Any:
+        """Gives each rank its own folder."""
         if store.rank and not args.horovod:  # with that flag, Sockeye does this itself
             others = module.C.HOROVOD_SECONDARY_WORKERS_DIRNAME
             args.output, args.keep_last_params = (
@@ -34,16 +35,18 @@ def adapt(module: Any) -> None:
 
     @wrap(module.utils, "seed_rngs")
     def seed(original: Method, seed: int, ctx: Any = None) -> None:
+        """Gives each rank its own dropout masks."""
         original(seed, ctx)
         contexts = ctx if isinstance(ctx, list) else [ctx or "all"]
         for number, context in enumerate(contexts, store.rank * len(contexts)):
-            mx.random.seed(seed + number, context)  # each rank has its own dropout masks
+            mx.random.seed(seed + number, context)
 
     @wrap(module.training.GluonEarlyStoppingTrainer, "_create_checkpoint")
     def checkpoint(
         original: Method, trainer: Any, decoder: Any, seconds: float, *rest: Any
     ) -> None:
-        original(trainer, decoder, store.broadcast_object(seconds), *rest)  # for --max-seconds
+        """Has all ranks judge --max-seconds by one clock."""
+        original(trainer, decoder, store.broadcast_object(seconds), *rest)
 
     @wrap(module.data_io, "get_training_data_iters")
     def read_text(original: Method, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +60,7 @@ def adapt(module: Any) -> None:
             sides = ([_share(b, store) for b in side] for side in (whole.source, whole.target))
             return type(whole)(*sides)
 
-        with mock.patch.object(loader, "load", own_share):
+        with hooks.assigned(loader, "load", own_share, "Keeps this rank's sentences."):
             return original(*args, **kwargs)
 
 
@@ -65,8 +68,7 @@ def _stand_in_for_horovod(module: Any, store: Horovod) -> None:
     def make_trainer(*arguments: Any) -> Trainer:
         return Trainer(*arguments, kvstore=store)
 
-    module.using_horovod = lambda: True
-    module.hvd = SimpleNamespace(
+    hvd = SimpleNamespace(
         init=lambda: None,
         rank=lambda: store.rank,
         size=lambda: store.num_workers,
@@ -75,7 +77,10 @@ def _stand_in_for_horovod(module: Any, store: Horovod) -> None:
         DistributedTrainer=make_trainer,
     )
     world = SimpleNamespace(bcast=store.broadcast_object, allgather=store.allgather_object)
-    module.MPI = SimpleNamespace(COMM_WORLD=world)
+    reason = "Runs Sockeye's Horovod mode over our store."
+    hooks.assign(module, "using_horovod", lambda: True, reason)
+    hooks.assign(module, "hvd", hvd, reason)
+    hooks.assign(module, "MPI", SimpleNamespace(COMM_WORLD=world), reason)
 
 
 def _share(bucket: Any, store: Horovod) -> Any:

@@ -12,8 +12,8 @@ from mxnet.gluon.contrib.estimator import event_handler
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.frontends.trainer import replica_of
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd.frontends.horovod_trainer import replica_of
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import loaders, methods
 from kvstore_hvd.mxcompat.metrics import Metric
 from kvstore_hvd.params.placement import placement_of
@@ -33,6 +33,7 @@ _WRITERS = "horovod_writers"
 def install() -> None:
     @wrap(stock.Estimator, methods.FIT_HANDLERS)
     def for_fit(original: Method, self: Estimator, *args: Any) -> list[object]:
+        """Adds the handlers that make the ranks act as one."""
         handlers = original(self, *args)
         group = _group(self)
         if not group:
@@ -49,6 +50,7 @@ def install() -> None:
         batch_axis: int = 0,
         event_handlers: Any = None,
     ) -> None:
+        """Reports all ranks' figures."""
         # With any other sampler, one rank may be evaluating alone.
         inner = getattr(loaders.batch_sampler(val_data), "__dict__", {}).values()
         is_divided = any(isinstance(one, DistributedSampler) for one in inner)
@@ -62,6 +64,7 @@ def install() -> None:
     def step(
         original: Method, self: object, estimator: Estimator, *args: Any, **kwargs: Any
     ) -> None:
+        """Steps with the size of all ranks' batch."""
         replica = replica_of(estimator.trainer)
         if not replica or internals(replica.store).options.average:
             return original(self, estimator, *args, **kwargs)
@@ -71,21 +74,26 @@ def install() -> None:
     _hook_checkpoints()
 
 
-def _hook_checkpoints() -> None:
+def share_folders() -> None:
     @wrap(stock.CheckpointHandler, "__init__")
     def construct(
         original: Method, self: object, model_dir: str, *args: Any, **kwargs: Any
     ) -> None:
-        os.makedirs(model_dir, exist_ok=True)  # it looks first, and another rank may be quicker
+        """Makes the folder, since another rank may do so between its look and its attempt."""
+        os.makedirs(model_dir, exist_ok=True)
         original(self, model_dir, *args, **kwargs)
 
+
+def _hook_checkpoints() -> None:
     @wrap(stock.CheckpointHandler, methods.SAVE_SYMBOL)
     def save_symbol(original: Method, self: object, estimator: Estimator) -> None:
+        """Lets one rank write the graph."""
         if not (group := vars(self).get(_WRITERS)) or group.rank == 0:
             original(self, estimator)
 
     @wrap(stock.CheckpointHandler, methods.SAVE_FILES)
     def save(original: Method, self: Any, estimator: Estimator, prefix: str) -> None:
+        """Lets one rank write the files, with the others' parts."""
         group, replica = vars(self).get(_WRITERS), replica_of(estimator.trainer)
         if not (group and replica):
             return original(self, estimator, prefix)

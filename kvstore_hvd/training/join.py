@@ -13,7 +13,7 @@ from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel.replica import Replica
 from kvstore_hvd.frontends import module
-from kvstore_hvd.frontends.trainer import replica_of
+from kvstore_hvd.frontends.horovod_trainer import replica_of
 from kvstore_hvd.mxcompat import modules
 from kvstore_hvd.plans.stalls import Ranks
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from mxnet.gluon.data import BatchSampler, DataLoader
 
-from kvstore_hvd import randomness
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd import hooks, randomness
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import loaders
 from kvstore_hvd.training import sampler as samplers
 from kvstore_hvd.training.batches import Batches, Counted, drawing
@@ -38,11 +38,14 @@ def _hook_prefetching() -> None:
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        """Counts the batches that are prefetched."""
         original(self, pool, batchify, Counted(batch_sampler, prefetched=True), *args, **kwargs)
 
     @wrap(loaders.Prefetcher, loaders.FETCH_NEXT)
-    def fetch(_: Method, prefetcher: object) -> None:
-        batches: Batches = loaders.batches_of(prefetcher)
+    def fetch(original: Method, prefetcher: object) -> None:
+        """Seeds a worker by the batch's place in the epoch."""
+        if not (batches := _batches_of(prefetcher)):
+            return original(prefetcher)
         if (samples := next(batches, None)) is not None:
             around = None
             for sampler, move in batches.undelivered[-1].items():
@@ -52,26 +55,36 @@ def _hook_prefetching() -> None:
 
     @wrap(loaders.Prefetcher, "__next__")
     def hand_over(original: Method, prefetcher: object) -> object:
+        """Moves the sampler when the script gets a batch."""
         try:
             return original(prefetcher)
         finally:
-            loaders.batches_of(prefetcher).deliver()
+            if batches := _batches_of(prefetcher):
+                batches.deliver()
 
     def close(prefetcher: object) -> None:
-        if batches := loaders.batches_of(prefetcher):
+        if batches := _batches_of(prefetcher):
             batches.close()
 
-    loaders.Prefetcher.__del__ = close
+    hooks.assign(loaders.Prefetcher, "__del__", close, "Notes that the script has left a pass.")
+
+
+def _batches_of(prefetcher: object) -> Batches | None:
+    """None for a pass that began before the first store, and so has no sampler of ours."""
+    found = loaders.batches_of(prefetcher)
+    return found if isinstance(found, Batches) else None
 
 
 def _hook_loader() -> None:
     @wrap(DataLoader, "__iter__")
     def iterate(original: Method, loader: DataLoader) -> Iterator[object]:
+        """Counts the batches, and drops those prefetched before a checkpoint was loaded."""
         batches = loaders.batch_sampler(loader)
         if isinstance(sampler := loaders.sampler_of(batches), DistributedSampler):
             samplers.forget_first_look(sampler, loaders.batch_size(batches))
-        if isinstance(early := loaders.prefetched_pass(loader), loaders.Prefetcher):
-            queued = loaders.batches_of(early).undelivered
+        early = loaders.prefetched_pass(loader)
+        if isinstance(early, loaders.Prefetcher) and (begun := _batches_of(early)):
+            queued = begun.undelivered
             if not all(samplers.is_current(*pair) for moves in queued for pair in moves.items()):
                 loader.clean()
         iterator = original(loader)
@@ -97,6 +110,7 @@ def _counting(loader: DataLoader, iterator: Iterator[object]) -> Iterator[object
 def _hook_batch_sampler() -> None:
     @wrap(BatchSampler, "__iter__")
     def iterate(original: Method, batches: BatchSampler) -> Iterator[list[int]]:
+        """Lets a checkpoint hold the samples that roll over to the next epoch."""
         sampler = loaders.sampler_of(batches)
         if not isinstance(sampler, DistributedSampler):
             return original(batches)
@@ -114,6 +128,7 @@ def _hook_batch_sampler() -> None:
 
     @wrap(BatchSampler, "__len__")
     def count(original: Method, batches: BatchSampler) -> int:
+        """Counts the samples that a checkpoint has rolled over."""
         sampler = loaders.sampler_of(batches)
         carried = (
             samplers.resumed_carried(sampler) if isinstance(sampler, DistributedSampler) else None

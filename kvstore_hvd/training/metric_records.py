@@ -15,8 +15,8 @@ from typing import Any
 
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import job
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd import hooks, job
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import metrics
 from kvstore_hvd.mxcompat.metrics import Metric, State, metric
 from kvstore_hvd.process import launcher
@@ -62,6 +62,7 @@ def paused(one: Metric) -> Iterator[None]:
         record.paused = before
 
 
+@hooks.feature("for a rank's first metric, or the first store")
 def install() -> None:
     for kind in metrics.MEANS_OF_ERRORS:
         _hook(kind, _keep_errors)
@@ -69,7 +70,8 @@ def install() -> None:
         _hook(kind, _keep_scores)
     for kind in {metric.EvalMetric, *_subclasses(metric.EvalMetric)}:
         _adopt(kind)
-    metric.EvalMetric.__init_subclass__ = classmethod(_adopt)
+    reason = "Hooks the script's own metrics."
+    hooks.assign(metric.EvalMetric, "__init_subclass__", classmethod(_adopt), reason)
 
 
 def _adopt(kind: Any) -> None:
@@ -77,15 +79,17 @@ def _adopt(kind: Any) -> None:
 
         @wrap(kind, "update")
         def update(original: Method, self: Metric, /, *args: Any, **kwargs: Any) -> object:
+            """Notes what a custom metric's sums began from."""
             if type(self) is kind and _has_peers():  # and not as a subclass's super().update
                 _note_update(self)
             return original(self, *args, **kwargs)
 
     for name in vars(kind).keys() & {"reset", "reset_local"}:
-        wrap(kind, name)(functools.partial(_reset, name == "reset_local"))
+        wrap(kind, name)(functools.wraps(_reset)(functools.partial(_reset, name == "reset_local")))
 
 
 def _reset(is_local: bool, original: Method, one: Metric, /, *args: Any, **kwargs: Any) -> object:
+    """Forgets the batches along with the metric."""
     record = vars(one).get(RECORD)
     if isinstance(record, Record) and not record.paused:
         if not is_local:
@@ -113,6 +117,7 @@ def _has_peers() -> bool:
 def _hook(kind: type, keep: Method) -> None:
     @wrap(kind, "update")
     def update(original: Method, self: Metric, /, *args: Any, **kwargs: Any) -> object:
+        """Keeps each batch's totals, for a mean over the batches of all ranks."""
         if not _has_peers() or record_of(self).paused:
             return original(self, *args, **kwargs)
         with paused(self):

@@ -16,12 +16,11 @@ from typing import Any, Callable
 
 import mxnet as mx
 
-from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.frontends import registry
 from kvstore_hvd.frontends.module import replica_of
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import modules
 from kvstore_hvd.mxcompat.metrics import Metric, metric
 from kvstore_hvd.params.provenance import history
@@ -33,8 +32,6 @@ _END = object()
 
 
 def install() -> None:
-    if not mxcompat.Module:
-        return
     base = importlib.import_module("mxnet.module").BaseModule
     svrg = importlib.import_module("mxnet.contrib.svrg_optimization.svrg_module").SVRGModule
     for kind in (base, svrg):
@@ -42,6 +39,7 @@ def install() -> None:
 
 
 def _fit(original: Method, *args: Any, **kwargs: Any) -> None:
+    """Trains on all ranks' batches, and reports all ranks' figures."""
     call = inspect.signature(original).bind(*args, **kwargs)
     call.apply_defaults()
     given = call.arguments

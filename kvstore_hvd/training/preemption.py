@@ -7,6 +7,7 @@ import threading
 from types import FrameType
 from typing import Any
 
+from kvstore_hvd import hooks
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.native.library import library
 from kvstore_hvd.process import events, log
@@ -43,6 +44,7 @@ def preempted(kvstore: Horovod) -> bool:
             if threading.current_thread() is not threading.main_thread():
                 raise RuntimeError("Only the main thread can catch signals. Call preempted there.")
             signal.signal(number, _Handler(earlier))
+            hooks.note(signal.Signals(number).name, "Lets preempted() end the job after a save.")
             library().kvstore_hvd_spare_children()
     note = handshake.Note("preempted()", {})
     group = internals(kvstore).model_group

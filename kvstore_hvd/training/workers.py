@@ -19,8 +19,8 @@ from typing import Any
 import mxnet as mx
 import psutil
 
-from kvstore_hvd import job
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd import hooks, job
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import loaders
 from kvstore_hvd.native.library import library
 from kvstore_hvd.process import exits, launcher, threads
@@ -30,10 +30,16 @@ _forking = threading.local()
 
 
 def install() -> None:
-    os.register_at_fork(before=_before_fork, after_in_parent=_unblock, after_in_child=_in_child)
+    hooks.at_fork(
+        "Keeps a scheduler's signals from a rank's children.",
+        before=_before_fork,
+        after_in_parent=_unblock,
+        after_in_child=_in_child,
+    )
 
     @wrap(loaders.MODULE, loaders.WORKER_START)
     def start_worker(original: Method, *args: Any) -> None:
+        """Has a DataLoader's worker obey its rank alone, and end with it."""
         # Under a fork server, this is the rank and getppid() is the server.
         if _in_a_job() and (rank := multiprocessing.parent_process()):
             for number in preemption.SIGNALS:

@@ -52,4 +52,4 @@ def _is_plugins_call():
     while frame.f_back and frame.f_code.co_filename.startswith((MXNET, "<string>")):
         frame = frame.f_back
     file = frame.f_code.co_filename
-    return file.startswith(PLUGIN) and not file.endswith(("wrapping.py", "hooks.py"))
+    return file.startswith(PLUGIN) and not file.endswith(("hooks.py", "horovod_trainer.py"))

@@ -25,7 +25,7 @@ from mxnet.ndarray import register
 
 import kvstore_hvd
 from kvstore_hvd import devices, randomness
-from kvstore_hvd.frontends.trainer import replica_of
+from kvstore_hvd.frontends.horovod_trainer import replica_of
 from kvstore_hvd.mxcompat import dropout, generators, pickling
 from kvstore_hvd.params.rows import add_up
 

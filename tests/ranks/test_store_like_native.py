@@ -11,8 +11,8 @@ import pytest
 from kit import Side, assert_close, assert_near, both_modes, mlp, weights
 
 import kvstore_hvd
+from kvstore_hvd.events import store_summed
 from kvstore_hvd.mxcompat import pickling
-from kvstore_hvd.store import keys
 
 STYPES = ["default", "row_sparse", "csr"]
 
@@ -232,7 +232,7 @@ def elements_held(owner):
 
 def test_listeners_learn_which_arrays_hold_a_sum(kv, legacy_mode, monkeypatch):
     heard, own, out = [], table(kv.rank), blank()
-    monkeypatch.setattr(keys, "on_summed", [lambda _, arrays: heard.extend(map(id, arrays))])
+    monkeypatch.setattr(store_summed, "listeners", [lambda _, found: heard.extend(map(id, found))])
     kv.broadcast(0, own, out=out)
     kv.pushpull(0, own)
     kv.pull(0, out=out)

@@ -14,11 +14,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 from horovod.runner import launch
 from horovod.runner.util import network, remote
 
+from kvstore_hvd import hooks
 from kvstore_hvd.cli.launch import hosts
 
 _DISCOVERY_SECONDS = 60
@@ -140,7 +140,8 @@ class CommandLine(NamedTuple):
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     # Horovod demands -np even beside --min-np.
-    with mock.patch.object(sys, "argv", ["kvstore-hvd launch", "-np", "0", *words]):
+    command = ["kvstore-hvd launch", "-np", "0", *words]
+    with hooks.assigned(sys, "argv", command, "Horovod's parser reads nothing else."):
         return launch.parse_args()
 
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 from typing import Any
-from unittest import mock
 
 import mxnet as mx
 from mxnet.gluon import Block, Parameter
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import mxcompat
+from kvstore_hvd import hooks, mxcompat
 from kvstore_hvd.files import StrPath, open_atomically
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import methods, params_reader
 from kvstore_hvd.mxcompat.params_reader import Stored
 from kvstore_hvd.mxcompat.params_writer import TensorChunk, write_params
@@ -22,22 +21,31 @@ from kvstore_hvd.params.placement import placement_of
 def install() -> None:
     @wrap(Parameter, methods.LOAD_VALUE)
     def load(original: Method, own: Parameter, data: NDArray | Stored, *a: Any, **k: Any) -> None:
+        """Reads a tensor when its turn comes."""
         original(own, data.read() if isinstance(data, Stored) else data, *a, **k)
+
+    wrap(Block, "load_parameters")(load_parameters)
+    wrap(Block, "save_parameters")(save_parameters)
 
 
 def load_parameters(original: Method, block: Block, filename: StrPath, *a: Any, **k: Any) -> None:
-    """MXNet's own code matches the names, but is handed tensors that are still in the file."""
+    """Loads one tensor at a time.
+
+    MXNet's own code matches the names, but is handed tensors that are still in the file.
+    """
     stored = params_reader.index(os.fspath(filename)) if _has_shards(block) else None
     if stored is None:
         return original(block, filename, *a, **k)
-    with mock.patch.object(mx.nd, "load", lambda _: stored):  # noqa: SIM117
-        with mock.patch.object(mx.npx, "load", lambda _: stored):
+    reason = "Leaves the tensors in the file, during load_parameters."
+    with hooks.assigned(mx.nd, "load", lambda _: stored, reason):  # noqa: SIM117
+        with hooks.assigned(mx.npx, "load", lambda _: stored, reason):
             original(block, filename, *a, **k)
 
 
 def save_parameters(
     original: Method, block: Block, filename: StrPath, deduplicate: bool = False
 ) -> None:
+    """Gathers and writes one tensor at a time."""
     named = mxcompat.named_parameters(block)
     if not _has_shards(block) or any(mxcompat.stype_of(p) != "default" for p in named.values()):
         return original(block, filename, deduplicate)

@@ -12,13 +12,13 @@ import mxnet as mx
 from mxnet.gluon import HybridBlock
 
 from kvstore_hvd import mxcompat
-from kvstore_hvd.frontends import graphs, hooks
-from kvstore_hvd.frontends.wrapping import Method, wrap
+from kvstore_hvd.events import backward_starting
+from kvstore_hvd.frontends import graphs
+from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.model_parallel.sharded import lent, whole
 from kvstore_hvd.model_parallel.sharded.pager import Pager
 from kvstore_hvd.model_parallel.sharded.parameter import ShardedParameter, traced_loans
 from kvstore_hvd.mxcompat import compiled, methods
-from kvstore_hvd.mxcompat.block_classes import classes_with
 
 _USES = "_horovod_uses"
 
@@ -32,12 +32,12 @@ class _Uses(NamedTuple):
 
 
 def install() -> None:
-    hooks.around_backward.append(_around_backward)
-    for kind in classes_with(methods.CALL_GRAPH):
-        wrap(kind, methods.CALL_GRAPH)(_call_graph)
+    backward_starting.listen(_around_backward)
+    wrap(HybridBlock, methods.CALL_GRAPH)(_call_graph)
 
 
 def _call_graph(original: Method, block: HybridBlock, *inputs: Any) -> Any:
+    """Gathers a graph's sharded weights as it needs them."""
     uses = _uses(block, inputs)
     if not uses:
         return original(block, *inputs)

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 
 from mxnet.gluon import Block
 
-from kvstore_hvd import mxcompat
+from kvstore_hvd import hooks, mxcompat
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.frontends import gradient_reads
-from kvstore_hvd.frontends.wrapping import wrap
 from kvstore_hvd.model_parallel.block import Model, group_of
 from kvstore_hvd.model_parallel.pipeline.pipeline import stages_of
 from kvstore_hvd.model_parallel.sharded import files, parameter, passes
 from kvstore_hvd.model_parallel.sharded.pager import Pager
-from kvstore_hvd.mxcompat.block_classes import classes_with
 from kvstore_hvd.options import is_naive_engine
 from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.store import Horovod, internals
@@ -54,11 +51,8 @@ def shard_parameters(net: Model, kvstore: Horovod | None) -> None:
         parameter.shard(one, _pagers[kvstore], named[one])
 
 
-@functools.cache
+@hooks.feature("for the first shard_parameters()")
 def _install_hooks() -> None:
     gradient_reads.install()
     passes.install()
     files.install()
-    for name in ("load_parameters", "save_parameters"):
-        for kind in classes_with(name):
-            wrap(kind, name)(getattr(files, name))

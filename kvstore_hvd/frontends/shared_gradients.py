@@ -1,0 +1,52 @@
+"""Puts a Parameter's new gradient where the host's other ranks can read it. An array that a script
+or a graph may have seen never moves, so this is the only moment for it."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from mxnet.gluon import Parameter
+
+from kvstore_hvd import hooks, messages, mxcompat
+from kvstore_hvd.hooks import Method, wrap
+from kvstore_hvd.job import host
+from kvstore_hvd.native import arena
+from kvstore_hvd.params.provenance import history
+from kvstore_hvd.reduce.reducers.shared_memory import can_sum
+
+
+def place(parameter: Parameter, has_values: bool) -> None:
+    """Only the first device's is summed across ranks. With no room, it stays where it is."""
+    grads = mxcompat.grads_of(parameter)
+    if grads and host.expects_neighbours() and can_sum(own := mxcompat.legacy(grads[0])):
+        _watch_forks()
+        with mxcompat.untracked(), contextlib.suppress(OSError, ImportError):
+            shared = arena.allocate(arena.Form.of(own))
+            if has_values:
+                own.copyto(shared)
+            grads[0] = mxcompat.like(shared, grads[0])
+            mxcompat.attach_grads(parameter)
+
+
+@hooks.feature("for the first gradient in shared memory")
+def _watch_forks() -> None:
+    hooks.at_fork("Warns a child that reads a shared gradient.", after_in_child=_warn_of_reads)
+
+
+def _warn_of_reads() -> None:
+    """A child's writes stay its own, but pages that it has not written follow the parent's."""
+    passes, once = history.passes, messages.Once()
+
+    def read(original: Method, parameter: Parameter, *args: Any, **kwargs: Any) -> Any:
+        """Warns a forked child that the gradient is not its own."""
+        grads = mxcompat.grads_of(parameter)[:1]
+        if history.passes == passes and any(arena.locate(mxcompat.legacy(g)) for g in grads):
+            once.warn(
+                read,
+                "A forked process reads a gradient in shared memory, which changes as its parent "
+                "trains on. Copy the gradient before the fork, or set KVSTORE_HVD_SHARED_MEMORY=0.",
+            )
+        return original(parameter, *args, **kwargs)
+
+    wrap(Parameter, "grad", "list_grad")(read)
