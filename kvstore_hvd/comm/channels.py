@@ -8,7 +8,8 @@ Where threads are at work, that may be no mistake: each rank's other thread may 
 The ranks then *divert* those stores. The next header of each goes under a name of its own, where
 it waits for its own partners and holds up nobody else.
 
-A channel gets its number in its first header. Until then, it is known by where it was made.
+A channel gets its number in its first header. Until then, it is known by where it was made, as
+plans/store_matching.py explains.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple, Union
 
 from kvstore_hvd import messages
+from kvstore_hvd.plans import store_matching
 from kvstore_hvd.process import threads
 
 # A channel's number, or else its line of the script, its thread, and a count among those alike.
@@ -162,6 +164,9 @@ def are_one_store(callers: Sequence[Caller]) -> bool:
     stores = {caller.store for caller in callers}
     if any(isinstance(store, int) for store in stores):
         return False
-    if any(not stores <= set(caller.new_stores) for caller in callers):
-        return True
-    return len({frozenset(caller.new_stores) for caller in callers}) > 1
+    if len({frozenset(caller.new_stores) for caller in callers}) == 1:
+        return False
+    origins = [caller.new_stores[::-1] for caller in callers]
+    using = [own.index(caller.store) for own, caller in zip(origins, callers)]
+    store_matching.refuse_ambiguous(origins, using)
+    return True

@@ -24,7 +24,7 @@ import numpy as np
 
 from kvstore_hvd.comm.channels import Caller, Identity, are_one_store, have_one_thread
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.plans.stalls import HANDSHAKE, name_ranks, remedy
+from kvstore_hvd.plans.stalls import HANDSHAKE, REMEDY, name_ranks
 from kvstore_hvd.process import threads
 
 Facts = dict[str, Any]
@@ -282,5 +282,4 @@ def _different_calls(group: Group, notes: dict[int, Note]) -> str:
     for rank, note in notes.items():
         ranks_in.setdefault(note.what, []).append(group.ranks[rank])
     places = "; ".join(f"{name_ranks(ranks)} in {what}" for what, ranks in ranks_in.items())
-    advice = dict.fromkeys(remedy(what) for what in ranks_in)
-    return f"The ranks are in different calls: {places}.\n" + "\n".join(advice)
+    return f"The ranks are in different calls: {places}.\n{REMEDY}"

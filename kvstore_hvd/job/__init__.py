@@ -94,7 +94,6 @@ class Job:
         self._messenger_comm = _new_communicator(mpi_ranks)
         self.groups = Groups(self.runtime, self.collective_log, hosts, mpi_ranks, self._messenger)
         self.world = self.groups.world
-        self.group, self.split = self.groups.get, self.groups.split
         if self.world.size > 1:
             self._start_watchdog(timeout, _new_communicator(mpi_ranks))
             randomness.start(hvd.rank(), lambda value: self.world.broadcast_object(value, 0))

@@ -55,7 +55,7 @@ def _find(ranks: Ranks, is_world: bool) -> Group:
             f"This model spans {name_ranks(ranks)}, and this rank is in no such store. Make the "
             "same Mesh or split first, or use save_parameters and load_parameters."
         )
-    return running.group(ranks)
+    return running.groups.get(ranks)
 
 
 def register() -> None:

@@ -19,6 +19,10 @@ Members = Sequence[int]
 Tally = tuple[Members, str]
 _MOST_NAMED = 8
 HANDSHAKE = "header"
+REMEDY = (
+    "All ranks must make this call, and make their collective calls in the same order. "
+    "If the ranks hold different numbers of batches, use DistributedSampler or join()."
+)
 
 
 class Phase(enum.IntEnum):
@@ -95,13 +99,7 @@ def explain(lags: Iterable[Lag], statuses: Mapping[int, Status], seconds: float)
                 lines.append(f"Rank {rank} is at {statuses[rank].place}.")
     if late[_MOST_NAMED:]:
         lines.append(f"Also late: {name_ranks(late[_MOST_NAMED:])}.")
-    return "\n".join([*lines, remedy(" ".join(lines))])
-
-
-def remedy(text: str) -> str:
-    if "step " in text:
-        return "If the ranks hold different numbers of batches, use DistributedSampler or join()."
-    return "All ranks must make this call, and make their collective calls in the same order."
+    return "\n".join([*lines, REMEDY])
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

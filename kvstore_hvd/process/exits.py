@@ -27,12 +27,6 @@ from kvstore_hvd.process import log
 # The seconds that a failed script has for its hooks, threads and exit handlers.
 GRACE = 10.0
 _OPEN_MPI_LAUNCHERS = ("mpirun", "mpiexec", "orterun", "orted")
-_PEER_LOST = (
-    "Horovod has been shut down",
-    "gloo/transport",
-    " by peer",
-    "another rank's computation",
-)
 
 
 def uncaught_error() -> BaseException | None:
@@ -49,13 +43,13 @@ def uncaught_error() -> BaseException | None:
 
 
 def report(rank: int, error: BaseException) -> None:
-    if isinstance(error, mx.MXNetError) and any(sign in str(error) for sign in _PEER_LOST):
-        log.fatal(
-            f"Rank {rank} has lost another rank. The launcher names the one that ended first."
-        )
-        time.sleep(2)  # or this rank could be the one that it names
+    """The launcher names the rank that ends first. The death of another rank reaches this one as
+    an MXNetError like any other, so after any MXNetError this one lets the others go first."""
     summary = "".join(traceback.format_exception_only(type(error), error)).rstrip()
     log.fatal(f"Rank {rank} failed, which ends the job.\n{summary}")
+    if isinstance(error, mx.MXNetError):
+        log.ending("If another rank has caused this error, the launcher names it below.")
+        time.sleep(2)
 
 
 def skip_native_cleanup(status: int | None = None) -> None:

@@ -258,7 +258,7 @@ class Horovod(PythonKVStore):
 
         Every rank of the job must call it, also to split a store that is a subset itself.
         """
-        group = job.current().split(self._group, color)
+        group = job.current().groups.split(self._group, color)
         return None if group is None else derive(self, group)
 
     def stats(self) -> dict[str, float]:

@@ -1,8 +1,8 @@
-"""Tells which store of one rank is which store of another.
+"""Numbers a store for its keys, so that two stores' pushes of one key never meet.
 
-A store gets its number at first use, so that one which a rank makes just to ask its rank does not
-count. But ranks may begin to use their stores in different orders, as threads do. So at each first
-use they also tell each other which unused stores they have, and which line made each.
+A push opens with no header, so it cannot take its number from the store's channel. Instead the
+first push sends a table of fixed size, with a digest of the origin of each unused store. The ranks
+match their stores from it by the rules of plans/store_matching.py.
 """
 
 from __future__ import annotations
@@ -12,13 +12,13 @@ import threading
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
 
 import mxnet as mx
 import numpy as np
 
 from kvstore_hvd import messages
 from kvstore_hvd.comm.group import Group, Traffic
+from kvstore_hvd.plans import store_matching
 from kvstore_hvd.plans.stalls import Ranks
 
 _MOST_COMPARED = 64
@@ -59,24 +59,13 @@ class StoreNumber:
         table[group.rank, : 1 + len(stores)] = [stores.index(self), *(s.origin for s in stores)]
         flat = mx.nd.array(table.ravel(), mx.cpu(), "float64")
         group.allreduce(flat, name)
-        places = None
+        places = []
         if len(stores) > 1:  # with one there is no choice, and so no need to wait
             group.wait(flat, name)
             rows = flat.asnumpy().reshape(table.shape).astype("int64").tolist()
-            places = places_in_use([row[1:] for row in rows], [row[0] for row in rows], group.rank)
-        first, *others = [stores[place] for place in places] if places else [self]
+            origins = [[origin for origin in row[1:] if origin] for row in rows]
+            places = store_matching.partners(origins, [row[0] for row in rows], group.rank)
+        first, *others = [stores[place] for place in places] or [self]
         first.number = number
         for store in others:
             store.number = group.next_number("store")
-
-
-def places_in_use(origins: Sequence[list[int]], using: Sequence[int], rank: int) -> list[int]:
-    """Where `rank` has the stores that the ranks are using, each given as a place in that rank's
-    `origins`. Empty unless every rank has them all: then the ones in use are taken to be one."""
-    wanted = dict.fromkeys(
-        (own[place], own[:place].count(own[place])) for own, place in zip(origins, using)
-    )
-    if any(len({own.count(origin) for own in origins}) > 1 for origin, _ in wanted):
-        return []
-    own = origins[rank]
-    return [[p for p, found in enumerate(own) if found == origin][nth] for origin, nth in wanted]

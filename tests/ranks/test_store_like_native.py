@@ -197,6 +197,28 @@ def test_ranks_may_begin_to_use_their_stores_in_any_order(kv, threads):
     assert [one.asscalar() / kv.num_workers for one in values] == [1, 10, 100]
 
 
+@pytest.mark.parametrize("call", ["pushpull", "allreduce"])
+def test_stores_from_different_lines_are_matched_only_if_both_orders_agree(kv, call):
+    def make():
+        if kv.rank == 0:
+            return [kvstore_hvd.create() for _ in range(2)]
+        return [kvstore_hvd.create() for _ in range(2)]
+
+    def total(store):
+        value = mx.nd.ones(1)
+        if call == "allreduce":
+            return store.allreduce(value).asscalar()
+        store.pushpull(0, value)
+        return value.asscalar()
+
+    assert [total(store) for store in make()] == [kv.num_workers] * 2
+    stores = make()
+    if kv.num_workers > 1:
+        with pytest.raises(RuntimeError, match="Make the stores by the same lines"):
+            total(stores[kv.rank == 0])
+    assert [total(store) for store in stores] == [kv.num_workers] * 2
+
+
 def test_a_store_that_only_one_rank_makes_does_not_count(kv):
     stores = [kvstore_hvd.create() for _ in range(1 + kv.rank)]
     value = mx.nd.ones(1)
