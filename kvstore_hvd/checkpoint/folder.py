@@ -36,6 +36,10 @@ class TensorPart(NamedTuple):
     boxes: Sequence[Region]
     values: Callable[[], Iterable[np.ndarray]]
 
+    def chunks(self) -> Iterable[np.ndarray]:
+        """The values, which are not read if this rank holds none of them."""
+        return self.values() if self.boxes else ()
+
 
 def write(
     group: Group,
@@ -82,7 +86,7 @@ def write_values(stream: BinaryIO, parts: dict[str, TensorPart]) -> int:
     """Returns their checksum, once they are on the disk."""
     checksum = 0
     for part in parts.values():
-        for chunk in part.values() if part.boxes else ():
+        for chunk in part.chunks():
             values = np.ascontiguousarray(chunk, np.dtype(part.dtype).newbyteorder("<")).reshape(-1)
             stream.write(values.data)
             checksum = zlib.crc32(values.data, checksum)

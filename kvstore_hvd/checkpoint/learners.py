@@ -93,8 +93,10 @@ class Learner(abc.ABC):
 
     def compression_memory(self) -> Iterator[tuple[str, str, NDArray]]:
         """(parameter, kind, array) for all that the compressors carry from step to step."""
+        if not self.replica:
+            return
         names = {key: name for name, key in self.keys.items()}
-        for param, kind, array in self.replica.gradients.buckets.memory() if self.replica else ():
+        for param, kind, array in self.replica.gradients.buckets.memory():
             yield names[param.key], kind, array
 
 

@@ -124,7 +124,7 @@ def _holders(name: str, offers: list[dict[str, Any]], own_rank: int) -> list[int
 
 def _copy(training: TrainingState, tensor: str, part: TensorPart) -> RankCopy:
     crc = 0
-    for chunk in part.values() if part.boxes else ():
+    for chunk in part.chunks():
         crc = zlib.crc32(np.ascontiguousarray(chunk).reshape(-1).data, crc)
     checksum, name = (part.shape, part.dtype, crc), tensor.removeprefix("weight/")
     state = training.state_of(name) if name != tensor and name in training.parameters else None

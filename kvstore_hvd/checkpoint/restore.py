@@ -111,10 +111,10 @@ class LoadPlan:
             self._refuse(f"it holds {_name_nets(nets)}, and was given {_name_nets(training.nets)}")
         # Some of several nets may be loaded without the others.
         saved = {n for n in self._content["parameters"] if n.startswith(tuple(training.nets))}
-        for name in sorted(training.all_names - saved):
-            self._refuse(f"it has no parameter '{name}'")
-        for name in sorted(saved - training.all_names):
-            self._refuse(f"the model has no parameter '{name}'")
+        if missing := training.all_names - saved:
+            self._refuse(f"it has no parameter '{min(missing)}'")
+        if extra := saved - training.all_names:
+            self._refuse(f"the model has no parameter '{min(extra)}'")
 
     def _check_parameter(self, name: str, parameter: Parameter) -> None:
         is_own = owners.places_of(self._saved, f"weight/{name}")

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import contextvars
 import functools
-from typing import Any
+from typing import Any, Callable
 
 import mxnet as mx
 from mxnet.gluon import Block, HybridBlock
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import hooks, mxcompat
+from kvstore_hvd import hooks, mxcompat, nested
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import blocks, methods
 
@@ -51,7 +51,7 @@ def check_graph(name: str, exportable: bool) -> None:
 
 def hold_back(block: HybridBlock, inputs: tuple[Any, ...]) -> None:
     mxcompat.run_imperatively(block)
-    vars(block)[_FIRST_INPUTS] = _recipe(inputs)
+    vars(block)[_FIRST_INPUTS] = nested.map_leaves(_recipe, inputs)
 
 
 @hooks.feature("for the first Parameter or store")
@@ -96,11 +96,11 @@ def _export(original: Method, block: HybridBlock, *args: Any, **options: Any) ->
         blocks.drop_graph(block)
 
 
-def _recipe(inputs: Any) -> Any:
-    """How to make inputs like these, without keeping them alive."""
-    if isinstance(inputs, NDArray):
-        return functools.partial(_zero_array, inputs.shape, inputs.dtype, _context_of(inputs))
-    return [_recipe(one) for one in inputs] if isinstance(inputs, (list, tuple)) else None
+def _recipe(array: object) -> Callable[[], NDArray] | None:
+    """How to make an input like this one, without keeping it alive."""
+    if not isinstance(array, NDArray):
+        return None
+    return functools.partial(_zero_array, array.shape, array.dtype, _context_of(array))
 
 
 def _context_of(array: NDArray) -> mx.Context:
@@ -112,5 +112,5 @@ def _zero_array(shape: tuple[int, ...], dtype: Any, context: mx.Context) -> NDAr
     return mxcompat.in_gluon_class(mx.nd.zeros(lengths, context, dtype))
 
 
-def _zeros(recipe: Any) -> Any:
-    return [_zeros(one) for one in recipe] if isinstance(recipe, list) else recipe and recipe()
+def _zeros(recipes: Any) -> Any:
+    return nested.map_leaves(lambda recipe: recipe() if recipe else None, recipes)

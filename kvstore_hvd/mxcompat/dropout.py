@@ -42,7 +42,9 @@ def switch_cudnn_off() -> None:
 
 def refuse_recurrent(blocks: Iterable[Block], what: str) -> None:
     """For blocks on a GPU. A fused recurrent layer has no other kernel there."""
-    for block in () if MXNET_2 else blocks:
+    if MXNET_2:
+        return
+    for block in blocks:
         if isinstance(block, mx.gluon.rnn.rnn_layer._RNNLayer) and block._dropout:
             raise ValueError(
                 f"{what} runs {type(block).__name__} twice, and on a GPU MXNet 1.9 cannot repeat "

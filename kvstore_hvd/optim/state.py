@@ -11,6 +11,7 @@ import mxnet as mx
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import Updater
 
+from kvstore_hvd import nested
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.optim.hidden_states import HiddenStates
 from kvstore_hvd.plans.layout import Span
@@ -109,12 +110,11 @@ class OptimizerState:
 
 def map_state(function: Callable[..., object], state: State, *others: State) -> State:
     """Applies `function` to each array in a state."""
-    if isinstance(state, (tuple, list)):
-        parts = [map_state(function, *matching) for matching in zip(state, *others)]
-        return tuple(parts) if isinstance(state, tuple) else parts
-    if isinstance(state, dict):
-        return {k: map_state(function, state[k], *(o[k] for o in others)) for k in state}
-    return function(state, *others) if isinstance(state, NDArray) else state
+
+    def on_arrays(leaf: object, *matching: object) -> object:
+        return function(leaf, *matching) if isinstance(leaf, NDArray) else leaf
+
+    return nested.map_leaves(on_arrays, state, *others)
 
 
 def cut(state: State, span: Span | None) -> State:
@@ -123,9 +123,7 @@ def cut(state: State, span: Span | None) -> State:
 
 
 def arrays_of(state: State) -> list[NDArray]:
-    arrays: list[NDArray] = []
-    map_state(arrays.append, state)
-    return arrays
+    return [leaf for leaf in nested.leaves(state) if isinstance(leaf, NDArray)]
 
 
 def _join(shape: tuple[int, ...], *parts: NDArray) -> NDArray:

@@ -39,7 +39,9 @@ def is_rank() -> bool:
 
 def keep_lines_whole() -> None:
     """Launchers pass on each write at once, and an unbuffered `print` makes several."""
-    for stream in (sys.stdout, sys.stderr) if announced_size()[1] > 1 else ():
+    if announced_size()[1] <= 1:
+        return
+    for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)
             hooks.note("sys.stdout, sys.stderr", "Keeps the lines of different ranks whole.")

@@ -24,8 +24,10 @@ _PAUSE = 0.5
 @functools.cache
 def shell() -> psutil.Process | None:
     """horovodrun's shell. It can be found only while it lives, so the import looks for it."""
+    if not launcher.is_rank():
+        return None
     with contextlib.suppress(psutil.Error):
-        for ancestor in psutil.Process().parents() if launcher.is_rank() else ():
+        for ancestor in psutil.Process().parents():
             command = " ".join(ancestor.cmdline())
             if command.startswith(
                 ("/bin/sh -c mpirun --allow-run-as-root ", "/bin/sh -c mpirun -l ")

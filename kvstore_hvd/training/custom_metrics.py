@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from kvstore_hvd import nested
 from kvstore_hvd.mxcompat import pickling
 from kvstore_hvd.mxcompat.metrics import Metric, State, metric
 from kvstore_hvd.training.metric_code import uses
@@ -81,9 +82,9 @@ def parts_of(one: Metric) -> dict[str, Any]:
     """The attributes that are metrics themselves, or lists or dicts of metrics."""
     parts = {}
     for name, value in sorted(vars(one).items()):
-        items = list(value.values()) if isinstance(value, dict) else value
-        items = items if isinstance(items, (list, tuple)) else [items]
-        if items and all(isinstance(item, metric.EvalMetric) for item in items):
+        is_metric = (isinstance(leaf, metric.EvalMetric) for leaf in nested.leaves(value))
+        has_metric = next(is_metric, False)
+        if has_metric and all(is_metric):
             parts[name] = value
     return parts
 
@@ -218,9 +219,9 @@ def _beside(value: Any, other: Any) -> Any:
     return value.copyto(other.context) if both_arrays else value
 
 
-def _flattened(value: Any) -> list[float]:
-    if isinstance(value, (list, tuple, dict)):
-        items = value.values() if isinstance(value, dict) else value
-        return [figure for item in items for figure in _flattened(item)]
-    values = value.asnumpy() if isinstance(value, NDArray) else value
-    return np.ravel(values).astype(float).tolist()
+def _flattened(figures: Any) -> list[float]:
+    found: list[float] = []
+    for leaf in nested.leaves(figures):
+        values = leaf.asnumpy() if isinstance(leaf, NDArray) else leaf
+        found += np.ravel(values).astype(float).tolist()
+    return found

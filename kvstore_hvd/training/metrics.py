@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence, Sized
 from typing import Any
 
-from kvstore_hvd import mxcompat
+from kvstore_hvd import mxcompat, nested
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.mxcompat import metrics
@@ -41,7 +41,7 @@ def merged(one: Metric, group: Group) -> Metric:
     is_custom, record = custom_metrics.is_custom(one), record_of(one)
     if isinstance(one, metrics.metric.CompositeEvalMetric) and not is_custom:
         whole = copy.copy(one)
-        vars(whole).update({name: _merged_part(part, group) for name, part in parts.items()})
+        vars(whole).update(_merged_parts(parts, group))
         return whole
     with handshake.failing_together(group):
         if record.merged is not None and record.merged != custom_metrics.figures(one):
@@ -57,7 +57,7 @@ def merged(one: Metric, group: Group) -> Metric:
     if not shares:
         return one
     whole = custom_metrics.merge(one, shares) if is_custom else _merge(one, shares)
-    vars(whole).update({name: _merged_part(part, group) for name, part in parts.items()})
+    vars(whole).update(_merged_parts(parts, group))
     figures = custom_metrics.figures(whole)
     if is_custom and len(set(group.gather_objects(figures))) > 1:
         raise custom_metrics.refusal(one, "It reads something that differs between them.")
@@ -77,36 +77,25 @@ def check_mergeable(one: Metric) -> None:
         return
     if custom_metrics.is_custom(one):
         custom_metrics.check(one)
-    for part in custom_metrics.parts_of(one).values():
-        for inner in _members(part):
-            check_mergeable(inner)
+    for inner in nested.leaves(custom_metrics.parts_of(one)):
+        check_mergeable(inner)
 
 
 def with_members(one: Metric) -> list[Metric]:
-    parts = custom_metrics.parts_of(one).values()
-    return [one, *(each for p in parts for inner in _members(p) for each in with_members(inner))]
+    members = nested.leaves(custom_metrics.parts_of(one))
+    return [one, *(each for inner in members for each in with_members(inner))]
 
 
 def _take_state(one: Metric, whole: Metric) -> None:
     """The script may hold the members too, so they keep their identity."""
     parts, state = custom_metrics.parts_of(one), dict(vars(whole))
     for name, part in parts.items():
-        for inner, inner_whole in zip(_members(part), _members(state.pop(name))):
-            _take_state(inner, inner_whole)
+        nested.map_leaves(_take_state, part, state.pop(name))
     vars(one).update(state)
 
 
-def _members(part: Any) -> list[Metric]:
-    if isinstance(part, dict):
-        return list(part.values())
-    return list(part) if isinstance(part, (list, tuple)) else [part]
-
-
-def _merged_part(part: Any, group: Group) -> Any:
-    wholes = [merged(inner, group) for inner in _members(part)]
-    if isinstance(part, dict):
-        return dict(zip(part, wholes))
-    return wholes if isinstance(part, (list, tuple)) else wholes[0]
+def _merged_parts(parts: dict[str, Any], group: Group) -> dict[str, Any]:
+    return nested.map_leaves(lambda inner: merged(inner, group), parts)
 
 
 def _by_batch(one: Metric) -> bool:

@@ -226,3 +226,14 @@ def test_bad_arguments_raise_at_the_call(kv, call, error, words):
     with pytest.raises(error, match=words):
         call(kv)
     assert kv.stats()["collectives"] == 0
+
+
+@pytest.mark.parametrize(
+    "option", ["average", "timeout", "bucket_bytes", "check_every", "reduce_scatter", "log"]
+)
+def test_a_bad_option_or_variable_is_named(option, monkeypatch):
+    with pytest.raises(ValueError, match=f"{option} must be"):
+        kvstore_hvd.create(**{option: "nonsense"})
+    monkeypatch.setenv(variable := f"KVSTORE_HVD_{option.upper()}", "nonsense")
+    with pytest.raises(ValueError, match=f"{variable} must be"):
+        kvstore_hvd.create()

@@ -58,6 +58,7 @@ def _await_hosts(line: CommandLine, signals: list[int]) -> dict[str, int] | None
                 say(f"{error}, and --elastic-timeout is over.")
                 break
             if str(error) != said:
-                say(f"waiting, since {(said := str(error))}.")
+                said = str(error)
+                say(f"waiting, since {said}.")
             time.sleep(1)
     return None

@@ -29,8 +29,8 @@ from kvstore_hvd.plans.row_shards import RowShard
 
 
 @dataclass(frozen=True)
-class Dealt(Placement):
-    """The placement of a table whose rows are dealt out to the ranks that sum its gradient."""
+class RowSharded(Placement):
+    """The placement of a table whose rows are divided among the ranks that sum its gradient."""
 
     sums_itself = True
 
@@ -42,7 +42,7 @@ class TableParameter(RowsParameter):
     """One rank's rows of a table. `shape` is given whole, and afterwards is that of these rows."""
 
     def __init__(self, name: str, group: Group, shape: Shape, **options: Any) -> None:
-        placement = Dealt(shape, parts=group)
+        placement = RowSharded(shape, parts=group)
         super().__init__(name, shape=placement.box.shape, grad_stype="row_sparse", **options)
         place(self, placement)
         self.outbox: Outbox | None = None
