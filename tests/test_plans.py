@@ -233,3 +233,8 @@ def test_a_bias_travels_with_its_weight():
         (4, 6),
         (6, 7),
     ]
+
+
+def test_regions_keep_the_text_that_checkpoints_have_digests_of():
+    assert repr(RowShard((9, 2), 1, 3)) == "Deal(whole=(9, 2), part=1, parts=3)"
+    assert repr(Box((0, 1), (2, 3))) == "Box(start=(0, 1), shape=(2, 3))"

@@ -1,4 +1,13 @@
-"""The whole training state in a folder, loadable on any layout of ranks (docs/checkpoints.md)."""
+"""The whole training state in a folder, loadable on any layout of ranks (docs/checkpoints.md).
+
+Each rank writes the parts of tensors that it holds, and a manifest says where each part lies in
+its whole tensor. So any other rank can read just the part that it needs.
+
+    both    training.py names the things that the script has passed
+    save    capture.py lists this rank's tensors, owners.py picks one writer for each, and
+            folder.py or background.py writes them
+    load    reader.py checks the files, and restore.py checks the fit and then sets the values
+"""
 
 from __future__ import annotations
 
@@ -86,7 +95,7 @@ def load(
         with handshake.failing_together(training.group):
             plan = LoadPlan(training, saved, same_nets, same_nets and same_learners)
         extra = plan.apply()
-        training.group.gather_counts(0)  # rank 0 holds the files until all have read them
+        training.group.wait_for_all()  # rank 0 holds the files until all have read them
     return extra
 
 

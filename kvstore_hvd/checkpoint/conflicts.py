@@ -1,4 +1,10 @@
-"""Warns where a script states other settings than the checkpoint that it loads."""
+"""Warns where a script states other settings than the checkpoint that it loads.
+
+A user who edits the learning rate and resumes would otherwise not learn that the saved one wins.
+But a setting may also have changed in the course of training, and then the unedited script differs
+from the checkpoint too. So a checkpoint also holds the settings that its run began with, and a
+value counts as a conflict only if it is neither of the two.
+"""
 
 from __future__ import annotations
 
@@ -37,9 +43,8 @@ def warn(
         (kept, "The script's values apply. To go on with the saved run, state those of that run."),
     )
     for differences, outcome in outcomes:
-        if found := [
-            f"{what} is {a!r} here and {b!r} there" for what, a, b in differences if a != b
-        ]:
+        found = [f"{what} is {a!r} here and {b!r} there" for what, a, b in differences if a != b]
+        if found:
             more = f", and {len(found) - 5} more" if len(found) > 5 else ""
             messages.warn(
                 f"This script states other settings than the checkpoint in {path} holds: "

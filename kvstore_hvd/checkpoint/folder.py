@@ -57,7 +57,7 @@ def write(
             if group.rank == 0:
                 refuse_other_trainer(path, content)
                 generations.publish(path, content, keep)
-    group.gather_counts(0)  # rank 0 has deleted its lock file by now
+    group.wait_for_all()  # rank 0 has deleted its lock file by now
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ def cleared_up_together(group: Group) -> Iterator[None]:
     try:
         yield
     except Exception:
-        group.gather_counts(0)
+        group.wait_for_all()
         raise
 
 

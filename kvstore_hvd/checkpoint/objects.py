@@ -108,11 +108,14 @@ class Encoder:
         kind = arguments[0] if make is vars(copyreg)["__newobj__"] else make
         if not _may_call(kind):
             return None
+        by_new = kind is not make
+        if by_new:  # the first argument is the class itself
+            arguments = arguments[1:]
         return {
             "call": [
                 _name(kind),
-                kind is not make,
-                self._items(arguments[kind is not make :], f"{path}()"),
+                by_new,
+                self._items(arguments, f"{path}()"),
                 self._encode(state, f"{path}.state"),
                 self._items(items or (), path),
                 self._pairs(pairs or (), path),

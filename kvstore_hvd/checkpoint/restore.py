@@ -1,4 +1,9 @@
-"""Checks that a checkpoint fits a training state, and only then puts it in."""
+"""Checks that a checkpoint fits a training state, and only then puts it in.
+
+A load that stopped halfway would leave a model that is neither the old one nor the saved one. So
+all that can be refused is found first, while a LoadPlan is made, and the ranks share that verdict
+before any of them changes a value.
+"""
 
 from __future__ import annotations
 

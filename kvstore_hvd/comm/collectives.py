@@ -1,4 +1,9 @@
-"""The store's keyless collectives: checks of users' arrays, on each rank and across the ranks."""
+"""The store's collectives without keys, such as `kv.allreduce`.
+
+Horovod hangs or aborts on arrays that do not match, so each call has three parts. A rank checks
+its own arguments, the header shows that all ranks are in this call with matching arrays, and only
+then does blocking.py move the data.
+"""
 
 from __future__ import annotations
 
@@ -167,7 +172,7 @@ def _row_facts(array: NDArray) -> dict[str, object]:
 
 def _checked(call: str, value: object, rows: bool = False) -> NDArray:
     if not isinstance(value, NDArray) or value.stype != "default":
-        others = ", a NumPy array or a number" * (call == "allreduce")
+        others = ", a NumPy array or a number" if call == "allreduce" else ""
         raise TypeError(f"{call} takes a dense MXNet array{others}, not {type(value).__name__}.")
     if dtype_name(value) not in DTYPES:
         raise TypeError(f"{call} cannot send {dtype_name(value)}. Cast to one of {DTYPES}.")

@@ -63,6 +63,10 @@ class Group(ArrayCollectives):
         one_hot[self.rank] = count
         return [int(count) for count in self.sum_numbers(one_hot, f"{prefix}lengths")]
 
+    def wait_for_all(self) -> None:
+        """For ranks that a header has shown to be in the same call."""
+        self.gather_counts(0)
+
     def gather_objects(self, value: Value, prefix: str = "") -> list[Value]:
         if self.size == 1:
             return [value]

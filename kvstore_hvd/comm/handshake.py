@@ -148,7 +148,8 @@ def _exchange(
     meanwhile: Callable[[], None] | None = None,
 ) -> tuple[np.ndarray, dict[int, Note] | None]:
     """The sums, and the notes of the ranks that have one unless all have the same."""
-    own = [not note, *numbers, *(0,) * (_NUMBERS - len(numbers))]
+    padding = [0] * (_NUMBERS - len(numbers))  # all headers have one length
+    own = [not note, *numbers, *padding]
     length, channel = len(numbers) or None, group.channel
     if group.size == 1:
         return np.array(own[1:][:length], "float64"), None

@@ -1,4 +1,10 @@
-"""The ranks of a group that are on this host, and the memory that they share."""
+"""The ranks of a group that are on this host, and the memory that they share.
+
+Such ranks can sum by reading each other's arrays, with no message. The host's first rank allocates
+the memory and tells the others where it is. It is also the host's *leader*: between hosts, only
+the leaders sum by Horovod. Where memory cannot be shared, all ranks get the reason in place of a
+Host, and use Horovod for everything.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,14 @@
-"""Ends a job that would otherwise hang, and holds finished ranks until all have finished."""
+"""Ends a job that would otherwise hang, and holds finished ranks until all have finished.
+
+A collective that one rank never joins blocks the others for ever, inside MXNet or Horovod, where
+no timeout of ours can reach. So each rank counts the collectives that it has started, and about
+once a second a thread sends those counts to rank 0 (heartbeat.py). Rank 0 sees who is behind
+(plans/stalls.py), warns, and at the timeout ends its process, on which the launcher ends the rest.
+A rank whose script has ended can never catch up, so then the job fails at once.
+
+The same messages end a sound job: each rank reports when it has nothing queued, and leaves once
+rank 0 has heard that from all.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""BatchNorm over the samples of all ranks."""
+"""BatchNorm over the samples of all ranks.
+
+The ranks combine their means and variances (batch_statistics.py). MXNet's own operator then
+normalises by those as if they were constants, which is fast, but leaves out the part of the
+gradient that flows through the statistics. So the scale and the shift pass through a function on
+the tape, whose backward step sums over the ranks and adds that part.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""What all layers that communicate have in common."""
+"""What all layers that communicate have in common.
+
+A collective cannot be a node of MXNet's graphs, so such a layer always runs imperatively, even
+inside a hybridized block (frontends/graphs.py). It must also make its collectives when this rank
+has no samples. MXNet's operators refuse empty arrays, so it then computes on padding, and empties
+the result.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Gives all ranks one rank's parameters, with no Trainer."""
+"""Gives all ranks one rank's parameters, with no Trainer.
+
+The ranks first compare what each has of every parameter, so that all raise the same error. One
+whose shape some rank knows is allocated where it is missing, and copied. One whose shape is still
+deferred everywhere has nothing to copy yet: its initializer is replaced by one that fetches root's
+values when the first forward pass runs it.
+"""
 
 from __future__ import annotations
 

@@ -25,6 +25,10 @@ class RowShard(NamedTuple):
     part: int
     parts: int
 
+    def __repr__(self) -> str:
+        """Checkpoints hold a digest of this text, by which they know a layout of ranks."""
+        return f"Deal(whole={self.whole}, part={self.part}, parts={self.parts})"
+
     @property
     def shape(self) -> Shape:
         rounds = self.whole[0] // self.parts

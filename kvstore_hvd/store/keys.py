@@ -1,4 +1,9 @@
-"""The values behind a store's keys, for scripts that call push and pull themselves."""
+"""The values behind a store's keys, for scripts that call push and pull themselves.
+
+There is no server. A push sums the ranks' arrays by allreduce, and every rank keeps the result, or
+applies the store's optimizer to its own copy of the value. So a pull needs no message. A push only
+queues its work, and sends no header: Horovod matches it by the name of its store and its key.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""A metric's figure over all ranks' samples."""
+"""A metric's figure over all ranks' samples.
+
+The mean of the ranks' figures is not the figure of their samples, so the ranks exchange the state
+behind it. Most of MXNet's metrics keep totals, which are added. Some keep a mean over batches:
+there the ranks' n-th batches are joined into the one that a single process would have had, from
+what metric_records.py has noted of each. custom_metrics.py merges the script's own metrics.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""One start of a job: horovodrun and all that descends from it."""
+"""One start of a job: horovodrun and all that descends from it.
+
+A scheduler warns of the end by a signal, on which horovodrun would kill the ranks before they had
+saved. So horovodrun is made to ignore it (horovodrun.py), and we carry the signal to each host
+ourselves, where a supervisor hands it to the rank (rank.py).
+"""
 
 from __future__ import annotations
 

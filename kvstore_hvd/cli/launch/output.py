@@ -1,4 +1,9 @@
-"""Makes whole lines of what a launcher has cut up, and reads the ranks' events in them."""
+"""Makes whole lines of what a launcher has cut up, and reads the ranks' events in them.
+
+mpirun passes on each rank's output in pieces, and puts a tag before each piece. A rank's events
+(rank.py) travel in the same stream, as JSON behind a mark that is new for each start. Only those
+decide what `launch` does. The last line of a traceback is read only to quote it as the cause.
+"""
 
 from __future__ import annotations
 

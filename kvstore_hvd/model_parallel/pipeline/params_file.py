@@ -58,7 +58,7 @@ def save(stages: Stages, path: str, deduplicate: bool) -> None:
     group, named = stages.group, stages.names
     handshake.meet(group, "Pipeline.save_parameters()", deduplicate=deduplicate)
     missing = [name for name, p in named.items() if p in stages.own and not mxcompat.data_of(p)]
-    for names in filter(None, group.gather_objects(missing)):
+    if names := [name for theirs in group.gather_objects(missing) for name in theirs]:
         raise RuntimeError(
             f"'{names[0]}' has no values to save yet. Initialize the Pipeline and, if shapes "
             "are deferred, run it once."

@@ -1,4 +1,8 @@
-"""Which rank of a pipeline holds which blocks, and the parameters that go with them."""
+"""Which rank of a pipeline holds which blocks, and the parameters that go with them.
+
+Every rank builds all the blocks, but keeps arrays only for its own. A parameter that blocks of
+several ranks use is *tied*: each of them holds a copy, and they sum its gradient after a batch.
+"""
 
 from __future__ import annotations
 
@@ -107,9 +111,8 @@ class Stages:
 
     def initialize(self, init: Init, context: Context | list[Context] | None, again: bool) -> None:
         """Draws the parameters one at a time, in one process's order, and keeps only its own."""
-        self.context = (
-            context[0] if isinstance(context, (list, tuple)) else context
-        ) or mx.current_context()
+        first = context[0] if isinstance(context, (list, tuple)) else context
+        self.context = first or mx.current_context()
         ready = [
             ranks[0] == self.group.rank and bool(mxcompat.data_of(p)) and not again
             for p, ranks in self.holders.items()
@@ -154,9 +157,9 @@ class Stages:
                 if not copies or not mxcompat.grads_of(parameter):
                     continue
                 total = reduce_unchecked(copies, _gradient(parameter), "tied gradient")
-                (total + earlier[parameter] if parameter in earlier else total).copyto(
-                    _gradient(parameter)
-                )
+                if parameter in earlier:
+                    total = total + earlier[parameter]
+                total.copyto(_gradient(parameter))
 
     @mxcompat.untracked()
     def _distribute(self, parameter: Parameter) -> None:
