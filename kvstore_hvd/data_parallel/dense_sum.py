@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.job import host
 from kvstore_hvd.native import clock
+from kvstore_hvd.native.passes import Sum
 from kvstore_hvd.options import Options
 from kvstore_hvd.params.provenance import Gradient, zero
 from kvstore_hvd.process import log
 from kvstore_hvd.reduce.buckets import Bucket, Buckets
+from kvstore_hvd.reduce.host_gradients import HostGradients
 from kvstore_hvd.reduce.reducers.allreduce import Allreduce
 from kvstore_hvd.reduce.reducers.base import Reducer
 from kvstore_hvd.reduce.reducers.reduce_scatter import ReduceScatter
@@ -28,23 +32,31 @@ class DenseSum:
         self._spans: list[tuple[Bucket, clock.Span]] = []
         self.way = ""
         found = host.connect(group) if options.shared_memory else "shared_memory is False"
-        self.shared_memory = None
+        self.shared_memory: HostGradients | None = None
+        self._in_memory: SharedMemory | None = None
+        # A bucket goes to the first of these that takes it.
+        self._reducers: list[Reducer[Bucket]] = [Allreduce(group, options.average, name)]
+        self._scattering = ReduceScatter(group, options.average, name)
         if isinstance(found, str):
             self._explain(f"all by Horovod's allreduce, since {found}")
         else:
-            self.shared_memory = SharedMemory(group, options.average, found, f"{name}.buckets")
-        # A bucket goes to the first of these that takes it.
-        choices = self.shared_memory, Allreduce(group, options.average)
-        self._reducers: list[Reducer] = [reducer for reducer in choices if reducer]
-        self._scattering = ReduceScatter(group, options.average)
+            self.shared_memory = HostGradients(group, found)
+            self._in_memory = SharedMemory(group, options.average, name, self.shared_memory)
+            self._reducers.insert(0, self._in_memory)
 
     def connect(self) -> None:
         """A collective call, once any rank's arrays have been replaced."""
         if self.shared_memory:
             self.shared_memory.connect(self._buckets.all)
             reasons, count = list(self.shared_memory.refused.values()), len(self._buckets.all)
-            rest = reasons and f", and the rest by Horovod's allreduce, since {reasons[0]}"
-            self._explain(f"{count - len(reasons)} of {count} buckets in shared memory{rest or ''}")
+            way = f"{count - len(reasons)} of {count} buckets in shared memory"
+            if reasons:
+                way += f", and the rest by Horovod's allreduce, since {reasons[0]}"
+            self._explain(way)
+
+    def follow_thread(self) -> None:
+        if self.shared_memory:
+            self.shared_memory.follow_thread()
 
     def begin_step(self) -> None:
         self.finish()  # the last one may have ended in an error
@@ -62,7 +74,7 @@ class DenseSum:
             if taken and (reducer.starts_early or not early):
                 own = [devices for bucket in taken for devices in bucket.bind(keys)]
                 self._add_devices([devices for devices in own if len(devices) > 1], scatter)
-                self._begin_spans(taken, counted=reducer is not self.shared_memory)
+                self._begin_spans(taken, counted=reducer is not self._in_memory)
                 reducer.start(taken)
                 self.started += taken
                 members += own
@@ -71,6 +83,15 @@ class DenseSum:
     def gather_scattered(self, members: list[list[Gradient]]) -> None:
         self._scattering.gather(self.started)
         self._unspread += [devices for devices in members if len(devices) > 1]
+
+    def hand_over(self, buckets: Sequence[Bucket]) -> Sum | None:
+        """Returns the last stage of these buckets' sum, for the caller to do, unless that has been
+        queued already. All other buckets are finished."""
+        if buckets and self._in_memory and (last_stage := self._in_memory.hand_over(buckets)):
+            self._in_memory.finish()
+            return last_stage
+        self.finish()
+        return None
 
     def finish(self) -> None:
         """Queues whatever is left, after which every device's gradient is the sum."""
@@ -86,7 +107,7 @@ class DenseSum:
             span.end(scattered.array if scattered else _last_gradient(bucket))
 
     def leave_trace(self) -> None:
-        if self.started and self.shared_memory and self.shared_memory.takes(self.started[-1]):
+        if self.started and self.shared_memory and self.started[-1] in self.shared_memory.buckets:
             self._trace = self.shared_memory.host.board
         elif self.started and self._group.size > 1:
             self._trace = _last_gradient(self.started[-1]).reshape(-1)[:1].copy()
@@ -99,11 +120,13 @@ class DenseSum:
 
     def _begin_spans(self, buckets: list[Bucket], counted: bool) -> None:
         """The sums delay a step by as long as the last bucket takes. A pass counts its own time."""
-        if self._group.size > 1:
-            for bucket in buckets if clock.tracing else buckets[-1:] * counted:
-                account = clock.SUMS if counted and bucket is buckets[-1] else clock.NO_ACCOUNT
-                span = clock.Span("buckets", bucket.name, _last_gradient(bucket), account)
-                self._spans.append((bucket, span))
+        if self._group.size == 1 or not (counted or clock.tracing):
+            return
+        timed = buckets if clock.tracing else buckets[-1:]
+        for bucket in timed:
+            account = clock.SUMS if counted and bucket is buckets[-1] else clock.NO_ACCOUNT
+            span = clock.Span("buckets", bucket.name, _last_gradient(bucket), account)
+            self._spans.append((bucket, span))
 
     def _add_devices(self, several: list[list[Gradient]], scatter: bool) -> None:
         for first, *others in several:
@@ -111,7 +134,8 @@ class DenseSum:
                 first.array += other.array.as_in_context(first.array.context)
             if scatter:  # they stay own parts, and have to add up to the same
                 zero(other.array for other in others)
-        self._unspread += [] if scatter else several
+        if not scatter:
+            self._unspread += several
 
     def _explain(self, way: str) -> None:
         if way != self.way and self._group.collective_log.verbose and self._group.size > 1:

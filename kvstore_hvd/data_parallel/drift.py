@@ -124,10 +124,11 @@ class DriftCheck:
     def __init__(self, group: Group, params: Sequence[Param]) -> None:
         self._params, self._group = params, group
         self._reads, self._steps, self._last = DriftCheck.reads, 0, 0
+        self.is_doubted = False  # the ranks' optimizers differ in something that may matter
 
     @property
     def suspects(self) -> bool:
-        return self._reads != DriftCheck.reads
+        return self.is_doubted or self._reads != DriftCheck.reads
 
     def watch_arrays(self) -> None:
         """For a step in which the parameters have new arrays."""

@@ -21,6 +21,15 @@ def of_optimizer(optimizer: Optimizer) -> tuple[Facts, Facts]:
     return {**counted, **own}, added
 
 
+def of_copies(optimizer: Optimizer, params: Sequence[Param]) -> Facts:
+    """What ranks must agree on if each updates its own copy of these parameters."""
+    multipliers = {
+        f"(lr_mult, wd_mult) of copy {place}": param.trainable and param.multipliers()
+        for place, param in enumerate(params)
+    }
+    return {**of_optimizer(optimizer)[0], **multipliers}
+
+
 def settings_to_follow(optimizer: Optimizer) -> Facts:
     """The attributes that a rank without data takes from those that have some."""
     own = optimizers.settings(optimizer)[0]
@@ -33,18 +42,17 @@ class ParameterFacts:
     def __init__(self, params: Sequence[Param]) -> None:
         self._params = params
         self._multipliers: list[tuple[float, ...]] = []
-        self._facts: Digested | None = None
+        self._sources: object = None
+        self._facts = Digested({})
 
-    def arrays_replaced(self) -> None:
-        self._facts = None
-
-    def current(self) -> Digested:
+    def current(self, sources: object) -> Digested:
+        """`sources` is another object whenever any arrays have been replaced."""
         multipliers = [param.multipliers() for param in self._params]
-        if self._facts is None or multipliers != self._multipliers:
+        if sources is not self._sources or multipliers != self._multipliers:
             names = [f"parameter {param.key}, '{param.label}'," for param in self._params]
             facts: Facts = dict(zip(names, map(_kind, self._params)))
             facts.update(zip((f"(lr_mult, wd_mult) of {name}" for name in names), multipliers))
-            self._facts, self._multipliers = Digested(facts), multipliers
+            self._facts, self._multipliers, self._sources = Digested(facts), multipliers, sources
         return self._facts
 
 

@@ -62,7 +62,7 @@ class HorovodTrainer(Trainer):
         self._optimizer.rescale_grad = scale
 
     def _allreduce_grads(self) -> None:
-        self._horovod_replica.reduce(updates=False)
+        self._horovod_replica.allreduce_grads()
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         self._horovod_replica.reduce_and_apply(ignore_stale_grad)

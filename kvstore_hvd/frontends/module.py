@@ -12,11 +12,12 @@ from mxnet.optimizer import Optimizer
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import handshake
-from kvstore_hvd.data_parallel import drift, weights
+from kvstore_hvd.data_parallel import drift, step, weights
 from kvstore_hvd.data_parallel.replica import Replica, Setup
 from kvstore_hvd.errors import MXNetTypeError
 from kvstore_hvd.frontends import agreement, registry
 from kvstore_hvd.mxcompat import modules
+from kvstore_hvd.mxcompat.optimizers import batch_size_of
 from kvstore_hvd.params.param import Param, ParamState
 from kvstore_hvd.params.provenance import Gradient, history
 from kvstore_hvd.plans.matching import Description
@@ -151,20 +152,21 @@ class ModuleReplica(Replica):
             for gradient in param.state.gradients:
                 gradient.fresh = name in offered
         modules.mark_weights_changed(module)
-        # The step replaces it by the ranks' mean, which must not compound.
-        rescale = self.optimizer.rescale_grad
-        self.reduce(updates=True)
-        self.apply(ignore_stale=True)
-        self.optimizer.rescale_grad = rescale
-        for param in self.params:
-            param.lacks_rows = param.sparse_weight
+        with self._stepping():
+            step.run(self, batch_size_of(self.optimizer), ignore_stale=True)
 
-    def shadow(self, outcome: handshake.Outcome) -> None:
-        rescale = self.optimizer.rescale_grad
-        super().shadow(outcome)
-        self.optimizer.rescale_grad = rescale
-        for param in self.params:
-            param.lacks_rows = param.sparse_weight
+    def follow(self, outcome: handshake.Outcome) -> None:
+        with self._stepping():
+            if step.follow(self, outcome):
+                step.update(self, ignore_stale=True)
+
+    def set_batch_size(self, total: float, has_followers: bool) -> None:
+        """A Module scales for a whole batch even if it gets a smaller one, so in this mean the
+        ranks that have no data count too."""
+        if has_followers:
+            own = batch_size_of(self.optimizer)
+            total = self.group.sum_numbers([own], f"{self.name}.scale").item()
+        super().set_batch_size(total, has_followers)
 
     @contextlib.contextmanager
     def replacing_weights(self, module: Module, names: Container[str] | None) -> Iterator[None]:
@@ -177,20 +179,14 @@ class ModuleReplica(Replica):
             weights.note_edit(param.state)
             param.weight()
 
-    def _finish_reduce(self, outcome: handshake.Outcome, scatter: bool, following: bool) -> None:
-        """A Module scales for a whole batch even if it gets a smaller one, so in this mean the
-        ranks that have no data count too."""
-        own = self.optimizer.rescale_grad
-        super()._finish_reduce(outcome, scatter, following)
-        if outcome.leader is not None:
-            (total,) = self.group.sum_numbers([1 / own if own else np.inf], f"{self.name}.scale")
-            self.optimizer.rescale_grad = self.group.size / float(total)
-
-    def states_loaded(self) -> None:
-        # A file from one of MXNet's own stores is keyed by name.
-        keys = {name: param.key for name, param in self.by_name.items()}
-        self.updater.states = {keys.get(key, key): s for key, s in self.updater.states.items()}
-        self.updater.states_synced = dict.fromkeys(self.updater.states, False)
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        # The step replaces the scale by the ranks' mean, which must not compound.
+        rescale = self.optimizer.rescale_grad
+        yield
+        self.optimizer.rescale_grad = rescale
+        for param in self.params:
+            param.lacks_rows = param.sparse_weight
 
     def _bind(self, module: Module) -> set[str]:
         """Returns the names for which this Module has gradients."""

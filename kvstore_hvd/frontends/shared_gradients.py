@@ -13,7 +13,7 @@ from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.job import host
 from kvstore_hvd.native import arena
 from kvstore_hvd.params.provenance import history
-from kvstore_hvd.reduce.reducers.shared_memory import can_sum
+from kvstore_hvd.reduce.host_gradients import can_sum
 
 
 def place(parameter: Parameter, has_values: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Callable, cast
@@ -14,13 +15,15 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd import messages, mxcompat
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.data_parallel import step
 from kvstore_hvd.data_parallel.replica import Replica, Setup
 from kvstore_hvd.errors import MXNetTypeError
 from kvstore_hvd.frontends import agreement, gradient_reads, registry
 from kvstore_hvd.frontends.gluon_param import CREATION_NUMBER, GluonParam, RepeatedParam
 from kvstore_hvd.frontends.horovod_trainer import attach, overrides
 from kvstore_hvd.frontends.untrained import UntrainedCheck
-from kvstore_hvd.mxcompat import methods, trainers
+from kvstore_hvd.mxcompat import amp, methods, trainers
+from kvstore_hvd.mxcompat.optimizers import as_number, batch_size_of
 from kvstore_hvd.optim import split_tensors
 from kvstore_hvd.params.placement import placement_of, split_over
 from kvstore_hvd.params.provenance import history
@@ -73,7 +76,7 @@ class TrainerReplica(Replica):
         backward = sorted(range(len(first)), key=lambda key: first[key].created, reverse=True)
         copies = _copies([params[key] for key in backward], store)
         super().__init__(setup, params, backward, trainers.updater(trainer), copies)
-        self._reduced_at: int | None = None
+        self._summed_at: int | None = None
         self._untrained = UntrainedCheck(group, self.name)
         internals(store).keys.lent.update({param.key: param for param in params})
         internals(store).trained_by(self)
@@ -87,46 +90,53 @@ class TrainerReplica(Replica):
         return cast(Trainer, self._trainer())
 
     def step(self, batch_size: float | NDArray, ignore_stale_grad: bool = False) -> None:
-        self._rescale(batch_size)
         if overrides(self.trainer, methods.ALLREDUCE_GRADS):
+            trainers.rescale(self.trainer, as_number(batch_size))
             trainers.allreduce_grads(self.trainer)
-        self._call_update(ignore_stale_grad)
+            self._step_as_scaled(ignore_stale_grad)
+        else:
+            self.finish_step(batch_size, ignore_stale_grad)
 
     def finish_step(self, batch_size: float | NDArray, ignore_stale_grad: bool = False) -> None:
-        self._rescale(batch_size)
-        self._call_update(ignore_stale_grad)
+        """`Trainer.update`. It is a whole step too, since a step sums only what is no sum yet."""
+        trainer = self.trainer
+        if overrides(trainer, methods.UPDATE) or overrides(trainer, methods.RESCALE_GRAD):
+            trainers.rescale(trainer, as_number(batch_size))
+            self._step_as_scaled(ignore_stale_grad)
+            return
+        # The Trainer's own scale is 1, unless the script has chosen one or scales its loss.
+        scale = as_number(amp.gradient_scale(trainer))
+        step.run(self, as_number(batch_size) / scale if scale else math.inf, ignore_stale_grad)
 
     def reduce_and_apply(self, ignore_stale_grad: bool = False) -> None:
-        if self._reduced_at != history.passes:
-            self.reduce(updates=True)
-        self.apply(ignore_stale_grad)
+        """The Trainer's private update, which is given no batch size."""
+        if self._summed_at == history.passes:
+            step.update(self, ignore_stale_grad)
+        else:
+            step.run(self, batch_size_of(trainers.optimizer(self.trainer)), ignore_stale_grad)
 
-    def reduce(self, updates: bool, whole: bool = False) -> None:
-        if (
-            trainers.updater(self.trainer) is not self.updater
-        ):  # the script has made a new optimizer
-            self.updater = trainers.updater(self.trainer)
-            self.restart_update()
+    def allreduce_grads(self) -> None:
+        step.sum_gradients(self)
+
+    def follow(self, outcome: handshake.Outcome) -> None:
+        if step.follow(self, outcome):
+            with mxcompat.untracked():
+                self._run_trainers_update(ignore_stale_grad=True)
+
+    def before_step(self, updates: bool) -> None:
+        updater = trainers.updater(self.trainer)
+        if updater is not self.updater:  # the script has made a new optimizer
+            self.restart_update(updater)
         self._untrained.before_step()
-        super().reduce(updates, whole)
+        super().before_step(updates)
 
-    def sum_early(self) -> None:
+    def check_unasked_sum(self) -> None:
         if overrides(self.trainer, methods.ALLREDUCE_GRADS):
             raise RuntimeError(
                 f"{type(self.trainer).__name__} has its own {methods.ALLREDUCE_GRADS}, which "
                 "step() would run on gradients that clipping has summed. Call allreduce_grads(), "
                 "clip, and then call update()."
             )
-        super().sum_early()
-
-    def follow_update(self, ignore_stale_grad: bool = True) -> None:
-        """Runs the Trainer's own update on gradients that have been summed for it."""
-        self._reduced_at = history.passes
-        history.has_sums = True  # a subclass may use them up without us
-        try:
-            trainers.update(self.trainer, ignore_stale_grad)
-        finally:
-            self._reduced_at = None
 
     def states_loaded(self) -> None:
         trainers.set_optimizer(self.trainer, self.optimizer)
@@ -135,16 +145,23 @@ class TrainerReplica(Replica):
         scaler = trainers.loss_scaler(self.trainer)
         return scaler and functools.partial(scaler.has_overflow, trainers.parameters(self.trainer))
 
-    def _rescale(self, batch_size: float | NDArray) -> None:
-        size = batch_size.asnumpy().item() if hasattr(batch_size, "asnumpy") else batch_size
-        trainers.rescale(self.trainer, size)
-
-    def _call_update(self, ignore_stale_grad: bool) -> None:
+    def _step_as_scaled(self, ignore_stale_grad: bool) -> None:
+        """A subclass's code may have changed the optimizer's scale, so we read it from there."""
+        batch_size = batch_size_of(trainers.optimizer(self.trainer))
         if overrides(self.trainer, methods.UPDATE):
-            self.reduce(updates=True, whole=True)
-            self.follow_update(ignore_stale_grad)
+            step.sum_gradients(self, batch_size)
+            self._run_trainers_update(ignore_stale_grad)
         else:
-            self.reduce_and_apply(ignore_stale_grad)
+            step.run(self, batch_size, ignore_stale_grad)
+
+    def _run_trainers_update(self, ignore_stale_grad: bool) -> None:
+        """On gradients that have been summed for it."""
+        self._summed_at = history.passes
+        history.has_sums = True  # a subclass may use them up without us
+        try:
+            trainers.update(self.trainer, ignore_stale_grad)
+        finally:
+            self._summed_at = None
 
 
 def refuse_sharded_parameters(trainer: Trainer) -> None:

@@ -18,7 +18,7 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.data_parallel.replica import sum_before_step
+from kvstore_hvd.data_parallel.step import sum_before_step
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.model_parallel.block import Parameters, by_name
 from kvstore_hvd.model_parallel.pipeline.staged_block import StagedBlock, StageParameters

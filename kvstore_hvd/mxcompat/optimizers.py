@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
 from kvstore_hvd.mxcompat.version import MXNET_2
@@ -114,9 +113,19 @@ def skips_update(optimizer: Optimizer) -> bool:
     """AdamW only counts an update whose scale is zero or not finite."""
     if type(optimizer).__name__ != "AdamW":
         return False
-    scale: Any = optimizer.rescale_grad
-    number = scale.asnumpy().item() if isinstance(scale, NDArray) else scale
-    return number == 0 or not math.isfinite(number)
+    scale = as_number(optimizer.rescale_grad)
+    return scale == 0 or not math.isfinite(scale)
+
+
+def as_number(value: Any) -> float:
+    """MXNet takes an array of one element for a batch size or a scale."""
+    return float(value.asnumpy().item() if hasattr(value, "asnumpy") else value)
+
+
+def batch_size_of(optimizer: Optimizer) -> float:
+    """For a step that is given no batch size, and finds the optimizer scaled for one."""
+    scale = as_number(optimizer.rescale_grad)
+    return 1 / scale if scale else math.inf
 
 
 def lars_epsilon(optimizer: Optimizer) -> float:

@@ -12,9 +12,11 @@ from kvstore_hvd import messages
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.native import clock
+from kvstore_hvd.native.passes import Sum
 from kvstore_hvd.optim import optimizers, replaced, settings
 from kvstore_hvd.optim.hidden_states import is_known
 from kvstore_hvd.optim.optimizers import Division
+from kvstore_hvd.optim.partitions.base import Partition
 from kvstore_hvd.optim.partitions.flat_shard import FlatShard
 from kvstore_hvd.optim.partitions.host_shard import HostShard
 from kvstore_hvd.optim.partitions.replicated import Replicated
@@ -26,11 +28,13 @@ from kvstore_hvd.options import Options
 from kvstore_hvd.params.param import Param
 from kvstore_hvd.plans.layout import even_spans
 from kvstore_hvd.reduce.buckets import Bucket
-from kvstore_hvd.reduce.reducers.shared_memory import SharedMemory
+from kvstore_hvd.reduce.host_gradients import HostGradients
 
 
 class Update:
     """Turns summed gradients into new weights, the same on every rank."""
+
+    partition: Partition
 
     def __init__(
         self,
@@ -38,14 +42,14 @@ class Update:
         group: Group,
         sharded: bool,
         options: Options,
-        shared_memory: SharedMemory | None,
+        shared_memory: HostGradients | None,
     ) -> None:
         self._group, self._options = group, options
         self._sharded = sharded and group.size > 1
         # A sharded state is to shrink with the number of all ranks, and not of one host's.
         by_flat_shards = self._sharded and (options.reduce_scatter or not group.one_host)
         self._shared_memory = None if by_flat_shards else shared_memory
-        self._updater, self._was_exposed = updater, False
+        self.updater, self._was_exposed = updater, False
         self._buckets: list[Bucket] = []
         self._is_fused = self._has_applied = False
         self._split_check = SplitCheck()
@@ -58,7 +62,7 @@ class Update:
     @property
     def has_news(self) -> bool:
         """Whether this rank needs all to call `agree`."""
-        if replaced.of_updater(self._updater) != self._replaced_by_all:
+        if replaced.of_updater(self.updater) != self._replaced_by_all:
             return True
         changed = self._was_exposed or self.state.is_exposed or self.state.hiding.has_changed
         return changed and self._shared_memory is not None
@@ -72,7 +76,7 @@ class Update:
 
     def restart(self, updater: Updater, keep_buckets: bool = True) -> None:
         """Forgets all state but the updater's, which is whole, and divides that."""
-        if updater is not self._updater:
+        if updater is not self.updater:
             replaced.of_updater(updater)  # refuses what is no Updater
             if isinstance(self.partition, (FlatShard, TensorShard)):
                 # The new one may use the old one, or its dict of states.
@@ -80,7 +84,7 @@ class Update:
                 self._make_states_whole()
             self._was_exposed |= is_known(updater)  # the script has taken another Trainer's
         buckets, self._buckets = self._buckets, []
-        self._updater = updater
+        self.updater = updater
         hidden = self._shared_memory is not None and not self._was_exposed
         self.state = OptimizerState(updater, hidden)
         self.partition = Replicated(self.state)
@@ -89,7 +93,7 @@ class Update:
     def release_buckets(self) -> None:
         """Makes the state whole, so that the parameters can be laid out anew."""
         self._make_states_whole()
-        self.restart(self._updater, keep_buckets=False)
+        self.restart(self.updater, keep_buckets=False)
 
     def _make_states_whole(self) -> None:
         self._was_exposed |= self.state.is_exposed
@@ -139,15 +143,27 @@ class Update:
                 )
         return [*(Shard(key, None, state) for key, state in common.items()), *shards]
 
-    def apply(self, params: Sequence[Param]) -> None:
+    def plan(self, params: Sequence[Param]) -> Sequence[Bucket]:
+        """Comes before each `apply`. Returns the buckets whose sum that can finish on its way."""
         self.state.hiding.thread = threading.get_ident()
-        self._split_check.before(self._updater, params)
-        if params:
-            self._apply(params)
-        self._split_check.after(self._updater.optimizer)
+        self._split_check.before(self.updater, params)
+        if params and not self._has_applied:
+            self._has_applied = True
+            settings.note_multipliers(params)
+        return self.partition.plan(params) if params else ()
+
+    def apply(self, params: Sequence[Param], last_stage: Sum | None) -> None:
+        if params and self._is_fused:  # a pass counts its own time
+            self.partition.apply(params, last_stage)
+        elif params:
+            grads = params[0].grads()  # the first layer's are the last to be summed
+            span = clock.Span("passes", "update", grads[0] if grads else None, clock.UPDATES)
+            self.partition.apply(params, last_stage)
+            span.end(params[-1].weight())
+        self._split_check.after(self.updater.optimizer)
 
     def _follow_replaced_methods(self) -> None:
-        own = replaced.of_updater(self._updater)
+        own = replaced.of_updater(self.updater)
         everyones = self._group.gather_objects(own)
         for rank, names in zip(self._group.ranks, everyones):
             if names != everyones[0]:
@@ -159,24 +175,13 @@ class Update:
         self._replaced_by_all = own
         if self._buckets and own != self._replaced_at_choice:
             self._make_states_whole()
-            self.restart(self._updater)
+            self.restart(self.updater)
 
-    def _apply(self, params: Sequence[Param]) -> None:
-        if not self._has_applied:
-            self._has_applied = True
-            settings.note_multipliers(params)
-        if self._is_fused:  # a pass counts its own time
-            return self.partition.apply(params)
-        grads = params[0].grads()  # the first layer's are the last to be summed
-        span = clock.Span("passes", "update", grads[0] if grads else None, clock.UPDATES)
-        self.partition.apply(params)
-        span.end(params[-1].weight())
-
-    def _choose(self, buckets: Sequence[Bucket]) -> Replicated:
+    def _choose(self, buckets: Sequence[Bucket]) -> Partition:
         optimizer = self.state.updater.optimizer
         slots = [slot for bucket in buckets for slot in bucket.slots]
-        self._replaced_at_choice = replaced.of_updater(self._updater)
-        rule = FusedRule.of(self._updater)
+        self._replaced_at_choice = replaced.of_updater(self.updater)
+        rule = FusedRule.of(self.updater)
         rule = rule if rule and rule.suits(slot.param for slot in slots) else None
         fused = [rule and rule.takes(slot.param.weight()) for slot in slots]
         self._is_fused = all(fused)

@@ -12,15 +12,14 @@ from mxnet.gluon.contrib.estimator import event_handler
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.data_parallel import join
 from kvstore_hvd.frontends.horovod_trainer import replica_of
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import loaders, methods
 from kvstore_hvd.mxcompat.metrics import Metric
 from kvstore_hvd.params.placement import placement_of
-from kvstore_hvd.params.provenance import history
 from kvstore_hvd.store import internals
 from kvstore_hvd.training.custom_metrics import figures
-from kvstore_hvd.training.join import wait_for_others
 from kvstore_hvd.training.metrics import check_mergeable, merge_in_place, with_members
 from kvstore_hvd.training.sampler import DistributedSampler
 
@@ -38,7 +37,7 @@ def install() -> None:
         group = _group(self)
         if not group:
             return handlers
-        if _is_in_join(group):
+        if join.is_open(group):
             handlers = _with(handlers, _Join(group))
         return _with(handlers, _Fit(self, group, handlers))
 
@@ -54,7 +53,7 @@ def install() -> None:
         # With any other sampler, one rank may be evaluating alone.
         inner = getattr(loaders.batch_sampler(val_data), "__dict__", {}).values()
         is_divided = any(isinstance(one, DistributedSampler) for one in inner)
-        if is_divided and (group := _group(self)) and not _is_in_join(group):
+        if is_divided and (group := _group(self)) and not join.is_open(group):
             single = isinstance(event_handlers, event_handler.EventHandler)
             given = [event_handlers] if single else event_handlers or []
             event_handlers = [*given, _Evaluation(group)]
@@ -131,7 +130,7 @@ class _Join(stock.EpochEnd):
         self._group = group
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        wait_for_others(self._group)
+        join.wait_for_others(self._group)
 
 
 class _Fit(stock.BatchBegin, stock.BatchEnd, stock.EpochEnd):
@@ -152,7 +151,7 @@ class _Fit(stock.BatchBegin, stock.BatchEnd, stock.EpochEnd):
         intervals, periods, files = zip(*model_group.gather_objects(own))
         self._intervals = {n for theirs in intervals for n in theirs if isinstance(n, int)}
         self._periods = {n for theirs in periods for n in theirs if n}
-        if _is_in_join(group):  # within an epoch, some ranks may have no batch to end
+        if join.is_open(group):  # within an epoch, some ranks may have no batch to end
             self._intervals = set()
             if self._periods:
                 raise ValueError(
@@ -201,10 +200,6 @@ class _Fit(stock.BatchBegin, stock.BatchEnd, stock.EpochEnd):
 def _group(estimator: Estimator) -> Group | None:
     replica = replica_of(estimator.trainer)
     return replica.group if replica and replica.group.size > 1 else None
-
-
-def _is_in_join(group: Group) -> bool:
-    return group.ranks in history.setting_aside
 
 
 def _with(handlers: list[object], ours: object) -> list[object]:

@@ -18,12 +18,12 @@ import mxnet as mx
 
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.data_parallel.join import is_open
 from kvstore_hvd.frontends import registry
 from kvstore_hvd.frontends.module import replica_of
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import modules
 from kvstore_hvd.mxcompat.metrics import Metric, metric
-from kvstore_hvd.params.provenance import history
 from kvstore_hvd.store import Horovod
 from kvstore_hvd.training.join import join
 from kvstore_hvd.training.metrics import check_mergeable, merge_in_place, merged
@@ -144,7 +144,7 @@ class _Fit:
     def _group(self) -> Group | None:
         """Inside the script's own join() the ranks are not in step, and each is left to itself."""
         replica = self._replica()
-        if not replica or replica.group.size == 1 or replica.group.ranks in history.setting_aside:
+        if not replica or replica.group.size == 1 or is_open(replica.group):
             return None
         return replica.group
 

@@ -20,9 +20,9 @@ from kvstore_hvd.comm.coalesced import ring
 from kvstore_hvd.comm.group import Group, OutputBuffer
 from kvstore_hvd.mxcompat.optimizers import select_device
 from kvstore_hvd.native.packing import Copies, Copy
-from kvstore_hvd.native.passes import Pass, Piece
+from kvstore_hvd.native.passes import Pass, Piece, Sum
 from kvstore_hvd.optim import replaced
-from kvstore_hvd.optim.partitions.replicated import Replicated
+from kvstore_hvd.optim.partitions.base import Partition
 from kvstore_hvd.optim.rules import stock
 from kvstore_hvd.optim.rules.fused import FusedRule
 from kvstore_hvd.optim.rules.rates import advance
@@ -81,7 +81,7 @@ class _Slice:
                 yield _Part(slot, span, slice(start - origin, stop - origin))
 
 
-class FlatShard(Replicated):
+class FlatShard(Partition):
     """For element-wise optimizers (ZeRO stage 1). One huge tensor does not unbalance the ranks."""
 
     def __init__(self, state: OptimizerState, group: Group) -> None:
@@ -120,7 +120,7 @@ class FlatShard(Replicated):
         elif part := self._slice_of[key].parts.get(key):
             self._set_state(self._slice_of[key], part, read(part.span))
 
-    def apply(self, params: Sequence[Param]) -> None:
+    def apply(self, params: Sequence[Param], last_stage: Sum | None) -> None:
         optimizer, keys = self.state.updater.optimizer, [param.key for param in params]
         if params is not self._params:
             self._params, self._unloads = params, {}

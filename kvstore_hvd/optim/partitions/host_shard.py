@@ -9,53 +9,44 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd.native.arena import Form
-from kvstore_hvd.native.passes import Pass, Piece, Sum
+from kvstore_hvd.native.passes import Pass, Piece
 from kvstore_hvd.optim.partitions.replicated import Replicated, Task
 from kvstore_hvd.optim.rules.fused import FusedRule
 from kvstore_hvd.optim.state import OptimizerState, State, arrays_of, map_state
 from kvstore_hvd.params.param import Param
 from kvstore_hvd.process import log
 from kvstore_hvd.reduce.buckets import Bucket
-from kvstore_hvd.reduce.reducers.shared_memory import SharedMemory
+from kvstore_hvd.reduce.host_gradients import HostGradients
 
 
 class HostShard(Replicated):
     """For compiled rules. Where the gradients are shared too, a rank sums and updates its part in
     one pass. Any one rank can still read the whole state, so to a script this is replicated."""
 
-    finishes_sum = True
-
-    def __init__(self, state: OptimizerState, reducer: SharedMemory, one_host: bool) -> None:
+    def __init__(self, state: OptimizerState, gradients: HostGradients, one_host: bool) -> None:
         super().__init__(state)
-        self._reducer, self._one_host = reducer, one_host
+        self._gradients, self._one_host = gradients, one_host
         self._has_room = True
 
     def by_optimizer(
         self, params: Sequence[Param], stand_ins: Mapping[int, tuple[NDArray, NDArray]] = {}
     ) -> None:
-        self._reducer.finish()
         if any(param.key in self.state.shared for param in params):
             self.state.unshare()  # or each rank would update the one copy
         super().by_optimizer(params, stand_ins)
 
     def _situation(self, rule: FusedRule, params: object, keys: Sequence[int]) -> list[State]:
-        self._reducer.follow_thread()
-        return [self._reducer.terms, *super()._situation(rule, params, keys)]
+        return [self._gradients.terms, *super()._situation(rule, params, keys)]
 
-    def _sums_before(self, tasks: Sequence[Task]) -> list[Sum | None]:
-        sums = [self._reducer.hand_over(task.sums) if task.sums else None for task in tasks]
-        self._reducer.finish()
-        return sums
-
-    def _plan(self, rule: FusedRule, params: Sequence[Param]) -> list[Task]:
+    def _make_tasks(self, rule: FusedRule, params: Sequence[Param]) -> list[Task]:
         self._share_states(rule, params)
         if not self._has_room:
-            return super()._plan(rule, params)
-        team, wanted = self._reducer.host.team, {param.key for param in params}
+            return super()._make_tasks(rule, params)
+        team, wanted = self._gradients.host.team, {param.key for param in params}
         tasks, together = [], []
         for bucket, pieces in self._pieces(rule, params):
             whole = len(pieces) == len(wanted.intersection(bucket.keys))
-            if not (whole and self._reducer.takes(bucket)):
+            if not (whole and bucket in self._gradients.buckets):
                 tasks.append(Task(Pass(pieces, team)))
             elif self._one_host:
                 together.append((bucket, pieces))
@@ -67,8 +58,8 @@ class HostShard(Replicated):
         self, parts: Sequence[tuple[Bucket, list[Piece]]], params: Sequence[Param]
     ) -> Task:
         pieces = [piece for _, some in parts for piece in some]
-        terms = [self._reducer.terms[params[piece.row].key] for piece in pieces]
-        return Task(Pass(pieces, self._reducer.host.team, terms), [bucket for bucket, _ in parts])
+        terms = [self._gradients.terms[params[piece.row].key] for piece in pieces]
+        return Task(Pass(pieces, self._gradients.host.team, terms), [bucket for bucket, _ in parts])
 
     def _share_states(self, rule: FusedRule, params: Sequence[Param]) -> None:
         """A collective call, if any state has to move. That is so on all ranks or on none."""
@@ -86,16 +77,18 @@ class HostShard(Replicated):
             for _ in arrays_of(state)
         ]
         try:
-            arrays = iter(self._reducer.host.joint(forms) if forms and self._has_room else ())
+            arrays = iter(self._gradients.host.joint(forms) if forms and self._has_room else ())
         except OSError as error:
             log.warning(
                 f"Each rank keeps the whole optimizer state, which cannot be shared: {error}"
             )
             self._has_room = False
             self.state.unshare()
-        for param, state in new.items() if self._has_room else ():
+        if not self._has_room:
+            return
+        for param, state in new.items():
             shared = map_state(lambda _: next(arrays), state)
-            if self._reducer.host.team.rank == 0:
+            if self._gradients.host.team.rank == 0:
                 self._fill(rule, param, shared)
             self.state.share(param.key, shared)
 

@@ -1,20 +1,18 @@
-"""Where weights are updated. In this partition every rank updates every tensor."""
+"""Every rank updates every tensor."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
-
-from mxnet.ndarray import NDArray
 
 from kvstore_hvd.mxcompat.optimizers import select_device
 from kvstore_hvd.native.passes import Pass, Piece, Sum
-from kvstore_hvd.optim import split_tensors
+from kvstore_hvd.optim.partitions.base import Partition
 from kvstore_hvd.optim.rules.fused import FusedRule
 from kvstore_hvd.optim.rules.rates import advance
-from kvstore_hvd.optim.state import OptimizerState, State, StateReader
+from kvstore_hvd.optim.state import OptimizerState, State
 from kvstore_hvd.params.param import Param
 from kvstore_hvd.reduce.buckets import Bucket
 
@@ -26,89 +24,59 @@ class Task(NamedTuple):
     sums: Sequence[Bucket] = ()  # the buckets whose sum it can finish on its way
 
 
-class Replicated:
-    """The plainest partition. The others derive from it: HostShard runs its `apply` on other
-    tasks, and all leave to it what they do not divide, such as tables with sparse gradients."""
-
-    finishes_sum = False  # whether `apply` takes a sum whose last stage is still to be done
+class Replicated(Partition):
+    """The plainest partition. HostShard derives from it, and only plans other tasks."""
 
     def __init__(self, state: OptimizerState) -> None:
-        self.state = state
+        super().__init__(state)
         self._buckets: list[Bucket] = []
+        self._rule: FusedRule | None = None  # for this step, unless MXNet's optimizer has to run
         # A steady step finds the tasks of the step before, and does no work for each parameter.
         self._planned_for: list[object] = []
+        self._keys: list[int] = []
         self._tasks: list[Task] = []
         self._fused: set[int] = set()
-
-    @property
-    def needs_whole_sum(self) -> bool:
-        return True
+        self._sums: list[Bucket] = []
 
     def add(self, buckets: Sequence[Bucket]) -> None:
-        """Takes on new buckets, with any whole state that there is for their parameters."""
         self._buckets += buckets
         self._planned_for = []
 
-    def adopt(self, key: int, read: StateReader) -> None:
-        """Takes this rank's part of a saved state."""
-        self.state.put(key, read(None))
-
-    def apply(self, params: Sequence[Param]) -> None:
-        """Updates `params`, given in the order of their keys, on their first device. It is the
-        same list for as long as their arrays are the same."""
-        optimizer = self.state.updater.optimizer
-        rule = FusedRule.of(self.state.updater)
+    def plan(self, params: Sequence[Param]) -> Sequence[Bucket]:
+        self._rule, rule = None, FusedRule.of(self.state.updater)
         if not rule:
-            self.by_optimizer(params)
-            return
-        keys = [param.key for param in params]
-        situation = self._situation(rule, params, keys)
-        if len(situation) != len(self._planned_for) or not all(
-            map(operator.is_, situation, self._planned_for)
-        ):
+            return ()
+        self._keys = keys = [param.key for param in params]
+        now, before = self._situation(rule, params, keys), self._planned_for
+        if len(now) != len(before) or not all(map(operator.is_, now, before)):
             if not rule.suits(params):
-                self.by_optimizer(params)
-                return
-            self._tasks = [*self._plan(rule, params), *self._plan_own_parts(rule, params)]
+                return ()
+            self._tasks = [*self._make_tasks(rule, params), *self._tasks_of_own_parts(rule, params)]
             self._fused = {keys[piece.row] for task in self._tasks for piece in task.work.pieces}
+            self._sums = [bucket for task in self._tasks for bucket in task.sums]
             self._device = params[0].weight().context.device_id
             self._planned_for = self._situation(rule, params, keys)
+        self._rule = rule
+        return self._sums
+
+    def apply(self, params: Sequence[Param], last_stage: Sum | None) -> None:
+        if not self._rule:
+            self.by_optimizer(params)
+            return
+        optimizer = self.state.updater.optimizer
         select_device(optimizer, self._device)
-        sums = self._sums_before(self._tasks)
-        rates = advance(optimizer, keys, self._fused, lambda rest: self.update_keys(params, rest))
-        for task, last_stage in zip(self._tasks, sums):
-            task.work.update(rule.kernel, rates, last_stage)
-
-    def update_keys(self, params: Sequence[Param], keys: Sequence[int]) -> None:
-        wanted = set(keys)
-        self.by_optimizer([param for param in params if param.key in wanted])
-
-    def by_optimizer(
-        self, params: Sequence[Param], stand_ins: Mapping[int, tuple[NDArray, NDArray]] = {}
-    ) -> None:
-        """MXNet's own update, unless that would take a part of a tensor for the whole."""
-        if split_tensors.is_needed(self.state.updater.optimizer, params):
-            split_tensors.update(self.state, [p for p in params if not p.sparse_grad], stand_ins)
-            params = [param for param in params if param.sparse_grad]
-        if params:
-            pairs = [stand_ins.get(p.key) or (p.grads()[0], p.weight()) for p in params]
-            with self.state.in_updater() as updater:
-                scale = updater.optimizer.rescale_grad
-                updater([param.key for param in params], *map(list, zip(*pairs)))
-                if isinstance(updater.optimizer.rescale_grad, NDArray):  # as 2.0's AdamW leaves it
-                    updater.optimizer.rescale_grad = scale
+        rates = advance(optimizer, self._keys, self._fused, lambda k: self.update_keys(params, k))
+        for task in self._tasks:
+            task.work.update(self._rule.kernel, rates, last_stage if task.sums else None)
 
     def _situation(self, rule: FusedRule, params: object, keys: Sequence[int]) -> list[State]:
         return [params, rule.kernel.name, rule.master_place, *map(self.state.whole.get, keys)]
 
-    def _sums_before(self, tasks: Sequence[Task]) -> list[Sum | None]:
-        return [None] * len(tasks)
-
-    def _plan(self, rule: FusedRule, params: Sequence[Param]) -> list[Task]:
+    def _make_tasks(self, rule: FusedRule, params: Sequence[Param]) -> list[Task]:
         """A task for each bucket, so that one is updated while the next still travels."""
         return [Task(Pass(pieces)) for _, pieces in self._pieces(rule, params)]
 
-    def _plan_own_parts(self, rule: FusedRule, params: Sequence[Param]) -> list[Task]:
+    def _tasks_of_own_parts(self, rule: FusedRule, params: Sequence[Param]) -> list[Task]:
         """For parameters that have no bucket, since they sum themselves."""
         rows = [row for row, p in enumerate(params) if p.sums_itself and not p.sparse_grad]
         pieces = self._fitting(rule, params, rows)

@@ -14,15 +14,16 @@ from kvstore_hvd import devices
 from kvstore_hvd.comm.coalesced import CoalescedBroadcast
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.mxcompat import optimizers as counting
+from kvstore_hvd.native.passes import Sum
 from kvstore_hvd.optim.optimizers import Division, own_numbers
-from kvstore_hvd.optim.partitions.replicated import Replicated
+from kvstore_hvd.optim.partitions.base import Partition
 from kvstore_hvd.optim.state import OptimizerState, StateReader
 from kvstore_hvd.params.param import Param
 from kvstore_hvd.plans.layout import assign_owners
 from kvstore_hvd.reduce.buckets import Bucket
 
 
-class TensorShard(Replicated):
+class TensorShard(Partition):
     """For optimizers that need whole tensors, such as those that take their norms."""
 
     def __init__(
@@ -61,7 +62,7 @@ class TensorShard(Replicated):
         if key not in self._stand_ins:
             super().adopt(key, read)
 
-    def apply(self, params: Sequence[Param]) -> None:
+    def apply(self, params: Sequence[Param], last_stage: Sum | None) -> None:
         if self._division is Division.TENSORS_AND_STAND_INS:
             context = params[0].weight().context  # an optimizer counts its updates by device
             for key, pair in self._stand_ins.items():

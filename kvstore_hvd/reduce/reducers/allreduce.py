@@ -8,8 +8,10 @@ from kvstore_hvd.reduce.buckets import Bucket
 from kvstore_hvd.reduce.reducers.base import Reducer
 
 
-class Allreduce(Reducer):
+class Allreduce(Reducer[Bucket]):
     """Leaves the whole sum in every rank's gradients. Each bucket travels in its codec's form."""
+
+    starts_early = True
 
     def start(self, buckets: Sequence[Bucket]) -> None:
         for index, bucket in enumerate(buckets):

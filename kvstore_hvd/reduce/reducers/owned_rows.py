@@ -8,12 +8,15 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import blocking
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.mxcompat.scratch import from_host
-from kvstore_hvd.params.outbox import Outbox, Rows
+from kvstore_hvd.params.outbox import Outbox, Rows, outboxes
+from kvstore_hvd.params.param import Param
 from kvstore_hvd.plans.layout import end_to_end
 from kvstore_hvd.plans.row_shards import RowShard
+from kvstore_hvd.reduce.reducers.base import Reducer
 
 
 class Routes:
@@ -51,18 +54,38 @@ class Routes:
         return blocking.alltoall(self._group, values, counts.tolist(), f"{self._name}.{what}")
 
 
-def sum_on_owners(group: Group, name: str, outbox: Outbox, average: bool, following: bool) -> None:
-    """Blocks. If no rank has made a backward pass since the last sum, that stays."""
-    # What a rank wrote before it left join(), or before the others' last pass, is a dropped batch.
-    has_rows = outbox.passes.fresh and not following
-    age = 0 if outbox.adds else outbox.passes.depth
-    own = outbox.take()
-    routes = Routes(group, name, outbox.row_shard, own.numbers, [age if has_rows else np.inf])
-    ages = routes.notes[:, 0]
-    if ages.min() == np.inf:
-        return
-    routes.counts[ages > ages.min()] = 0
-    places, values = routes.asked_places(), routes.to_owners(own.values[routes.order], "gradients")
-    spans = end_to_end(routes.counts[:, group.rank].tolist())
-    terms = [Rows(places[start:stop], values[start:stop]) for start, stop in spans]
-    outbox.deliver(terms, group.size if average else 1)
+class OwnedRows(Reducer[Param]):
+    """Leaves in each rank's gradient the sum of the rows that it owns."""
+
+    def track(self, params: Sequence[Param]) -> None:
+        """Finds the tables among these. To be called whenever their arrays have been replaced."""
+        found = {p: outboxes.get(mxcompat.storage_id(p.grads()[0].handle)) for p in params}
+        self._tables = {param: outbox for param, outbox in found.items() if outbox}
+
+    def takes(self, param: Param) -> bool:
+        return param in self._tables
+
+    def start(self, params: Sequence[Param]) -> None:
+        for param in params:
+            self._sum(f"{self._name}.table{param.key}", self._tables[param])
+
+    def drop_unsent(self) -> None:
+        for outbox in self._tables.values():
+            outbox.take()
+
+    def _sum(self, name: str, outbox: Outbox) -> None:
+        """If no rank has made a backward pass since the last sum, that sum stays."""
+        age = np.inf
+        if outbox.passes.fresh:
+            age = 0 if outbox.adds else outbox.passes.depth
+        own = outbox.take()
+        routes = Routes(self._group, name, outbox.row_shard, own.numbers, [age])
+        ages = routes.notes[:, 0]
+        if ages.min() == np.inf:
+            return
+        routes.counts[ages > ages.min()] = 0  # those ranks' rows are from a dropped batch
+        places = routes.asked_places()
+        values = routes.to_owners(own.values[routes.order], "gradients")
+        spans = end_to_end(routes.counts[:, self._group.rank].tolist())
+        terms = [Rows(places[start:stop], values[start:stop]) for start, stop in spans]
+        outbox.deliver(terms, self._group.size if self._average else 1)

@@ -11,11 +11,13 @@ from kvstore_hvd.reduce.buckets import Bucket
 from kvstore_hvd.reduce.reducers.base import Reducer
 
 
-class ReduceScatter(Reducer):
+class ReduceScatter(Reducer[Bucket]):
     """Gives each rank the sum of its shard of a bucket. The gradients stay as they are."""
 
-    def __init__(self, group: Group, average: bool) -> None:
-        super().__init__(group, average)
+    starts_early = True
+
+    def __init__(self, group: Group, average: bool, name: str) -> None:
+        super().__init__(group, average, name)
         self._gathering: list[OutputBuffer] = []
 
     def start(self, buckets: Sequence[Bucket]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import mxnet as mx
@@ -12,8 +13,10 @@ from kvstore_hvd import devices
 from kvstore_hvd.comm.group import Group, OutputBuffer
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
 from kvstore_hvd.mxcompat.scratch import HostArray
-from kvstore_hvd.params.rows import from_rows, no_rows
+from kvstore_hvd.params.param import Param
+from kvstore_hvd.params.rows import add_up, from_rows, no_rows
 from kvstore_hvd.plans.layout import end_to_end
+from kvstore_hvd.reduce.reducers.base import Reducer
 
 Rows = list[np.ndarray]  # each rank's row numbers
 _VALUES = -1  # as against the indices, in a sparse array
@@ -25,6 +28,21 @@ class _Union(NamedTuple):
     rows: np.ndarray
     first: np.ndarray  # where each of them first occurs, in the ranks' rows end to end
     places: np.ndarray  # where each of the ranks' rows is, in `rows`
+
+
+class SparseRows(Reducer[Param]):
+    """Leaves the union of all ranks' rows in each device's gradient."""
+
+    def takes(self, param: Param) -> bool:
+        return param.sparse_grad
+
+    def start(self, params: Sequence[Param]) -> None:
+        sums = {f"{param.key}.{param.label}": add_up(param.grads()) for param in params}
+        sum_rows(self._group, f"{self._name}.sparse", sums, self._average)
+        for param, total in zip(params, sums.values()):
+            for grad in param.grads():
+                if grad is not total:
+                    total.copyto(grad)
 
 
 def from_first_rank(group: Group, name: str, array: NDArray) -> NDArray:
