@@ -51,7 +51,7 @@ def _let_go_in_child() -> None:
                 os.dup2(nothing.fileno(), file.fileno(), inheritable=False)
 
 
-@hooks.feature("for the first store or save")
+@hooks.feature("for a rank, or the first store or save")
 def watch_forks() -> None:
     hooks.at_fork(
         "Keeps the files of a save out of a child.",

@@ -43,7 +43,8 @@ def at_import() -> None:
     parameter_hooks.watch()
     trainer_hooks.watch()
     if mxcompat.Module:
-        _watch_modules()
+        module_hooks.watch_feedforward()
+        _with_first(importlib.import_module("mxnet.module").BaseModule, _for_a_module)
     if launcher.is_rank():
         launcher.keep_lines_whole()
         orphans.shell()
@@ -51,16 +52,6 @@ def at_import() -> None:
     store_opening.listen(_for_a_store)
     job_ending.listen(lambda _: background.finish())
     job_ending.listen(drift.compare_at_exit)
-
-
-def _watch_modules() -> None:
-    module_hooks.watch_feedforward()
-
-    @wrap(importlib.import_module("mxnet.module").BaseModule, "__init__")
-    def construct(original: Method, *args: Any, **kwargs: Any) -> None:
-        """Installs the hooks for Modules."""
-        _for_a_module()
-        original(*args, **kwargs)
 
 
 @hooks.feature("for the first Module or store")
@@ -74,14 +65,10 @@ def _for_a_module() -> None:
 @hooks.feature("at import under a launcher, or else for the first store")
 def _for_a_rank() -> None:
     """A rank may start workers, make folders and count batches before it makes its store."""
+    files.watch_forks()  # first, so that a fork takes its lock last
     workers.install()
     estimator.share_folders()
-
-    @wrap(metric.EvalMetric, "__init__")
-    def construct(original: Method, *args: Any, **kwargs: Any) -> None:
-        """Installs the hooks for metrics."""
-        metric_records.install()
-        original(*args, **kwargs)
+    _with_first(metric.EvalMetric, metric_records.install)
 
 
 @hooks.feature("for the first store")
@@ -94,4 +81,11 @@ def _for_a_store() -> None:
     metric_records.install()
     loading.install()
     estimator.install()
-    files.watch_forks()
+
+
+def _with_first(kind: type, install: hooks.Feature) -> None:
+    @wrap(kind, "__init__")
+    def construct(original: Method, *args: Any, **kwargs: Any) -> None:
+        """Installs the hooks for such objects, when the first is made."""
+        install()
+        original(*args, **kwargs)

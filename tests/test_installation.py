@@ -66,6 +66,10 @@ def test_doctor_passes_a_good_installation():
     assert output.count("and so is a step of Adam") == 2
     assert "ok      Update kernels" in output
     assert "backward pass: replaced" in output
+    assert output.count("1 of 1 buckets in shared memory") == 2
+    at_import, _, later = output.partition("Changed at import:")[2].partition("\n\n")
+    assert "Trainer.__init__\n      Makes a Trainer" in at_import
+    assert all(name in later for name in ("horovod_shutdown", "Block.save_parameters", "os.fork"))
 
 
 def test_missing_native_code_a_numpy_that_is_too_new_and_no_mpi_are_all_reported(environment):

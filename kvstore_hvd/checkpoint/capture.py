@@ -82,7 +82,7 @@ def _weight(parameter: Parameter) -> NDArray:
     if mxcompat.stype_of(parameter) == "default":
         return mxcompat.legacy(mxcompat.data_of(parameter)[0])
     # MXNet's own way to a sparse weight's rows gives float32, whatever its type.
-    if id(parameter) in gluon_param.states:
+    if gluon_param.state_of(parameter):
         return gluon_param.GluonParam(0, parameter.name, parameter).weight()
     return mxcompat.legacy(mxcompat.saved_value(parameter))
 

@@ -31,7 +31,12 @@ from kvstore_hvd.checkpoint.manifest import draft_of
 _UNFINISHED = re.compile(rf"\.({manifest.GENERATION.pattern})\.(part|lock)")
 _DEAD_AFTER_SECONDS = 600
 _FIRST_FILE = "rank0.bin"
-damaged: set[str] = set()  # as a load has found. They must not be kept in place of sound ones.
+_damaged: set[str] = set()
+
+
+def note_damaged(generation: str) -> None:
+    """A load has found it so, and no save may keep it in place of a sound one."""
+    _damaged.add(generation)
 
 
 @contextlib.contextmanager
@@ -64,7 +69,7 @@ def publish(path: Path, content: dict[str, Any], keep: int | None) -> None:
                 _copy_manifest(path, previous)
         earlier = manifest.kept(path)
         content["number"] = max((one.get("number", 0) for one in earlier), default=0) + 1
-        sound = [one["generation"] for one in earlier if one["generation"] not in damaged]
+        sound = [one["generation"] for one in earlier if one["generation"] not in _damaged]
         content["kept"] = sound[: keep - 1]
         _copy_manifest(path, content)
     _flush_folder(path / generation)

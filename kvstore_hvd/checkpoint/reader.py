@@ -55,7 +55,7 @@ def _open_earlier(
         try:
             saved = _open(group, path / name, stack)
         except (ValueError, OSError):
-            generations.damaged.add(name)
+            generations.note_damaged(name)
             continue
         messages.warn(f"{damage} The newest sound checkpoint is loaded instead: {path / name}")
         return saved

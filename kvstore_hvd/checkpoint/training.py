@@ -108,7 +108,7 @@ class TrainingState:
         for learner in self.learners:
             if learner.replica and name in learner.keys:
                 return learner.replica.params[learner.keys[name]].state
-        if state := gluon_param.states.get(id(self.parameters[name])):
+        if state := gluon_param.state_of(self.parameters[name]):
             gluon_param.refresh(state, self.parameters[name])
         return state
 

@@ -13,7 +13,11 @@ from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 
 # For each sampler: its rank, its number of ranks, and all that decides its latest pass's order.
-unchecked: weakref.WeakKeyDictionary[object, tuple[int, int, str]] = weakref.WeakKeyDictionary()
+_unchecked: weakref.WeakKeyDictionary[object, tuple[int, int, str]] = weakref.WeakKeyDictionary()
+
+
+def note(sampler: object, rank: int, ranks: int, order: str) -> None:
+    _unchecked[sampler] = rank, ranks, order
 
 
 class PassCheck:
@@ -24,13 +28,13 @@ class PassCheck:
         handshake.offer(group, self._service, self._serve)
 
     def before_step(self) -> None:
-        if not unchecked:
+        if not _unchecked:
             return
         passes = {}
-        for sampler, (rank, ranks, order) in list(unchecked.items()):
+        for sampler, (rank, ranks, order) in list(_unchecked.items()):
             if (rank, ranks) == (self._group.rank, self._group.size):
                 passes[order] = True
-                del unchecked[sampler]
+                del _unchecked[sampler]
         if passes:
             handshake.request(self._group, "the check of the samplers", self._service, passes)
 

@@ -17,7 +17,16 @@ CREATION_NUMBER = "_creation_number"  # our attribute on a Parameter
 # By the id of each Parameter that a Trainer of ours has held. They are kept apart from it, so
 # that its copies and pickles are MXNet's own.
 states: dict[int, ParamState] = {}
-initializing: set[int] = set()  # from another rank's shape
+_taking_shape: set[int] = set()
+
+
+def state_of(parameter: Parameter) -> ParamState | None:
+    return states.get(id(parameter))
+
+
+def is_taking_shape(parameter: Parameter) -> bool:
+    """Whether we are initializing it from another rank's shape."""
+    return id(parameter) in _taking_shape
 
 
 class GluonParam(Param):
@@ -48,11 +57,11 @@ class GluonParam(Param):
 
     def initialize(self, shape: tuple[int, ...]) -> None:
         self.parameter.shape = shape
-        initializing.add(id(self.parameter))
+        _taking_shape.add(id(self.parameter))
         try:
             mxcompat.finish_deferred_init(self.parameter)
         finally:
-            initializing.remove(id(self.parameter))
+            _taking_shape.remove(id(self.parameter))
 
 
 class RepeatedParam(GluonParam):

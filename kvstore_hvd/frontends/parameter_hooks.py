@@ -55,14 +55,14 @@ def _initialize(original: Method, parameter: Parameter) -> None:
     deferred = mxcompat.deferred_init(parameter)
     if not deferred:
         return original(parameter)
-    state = gluon_param.states.get(id(parameter))
+    state = gluon_param.state_of(parameter)
     had_values = state and state.has_had_values
     if deferred.data is None:
         with initializers.drawing(parameter):
             original(parameter)
     else:
         original(parameter)
-    if state and id(parameter) not in gluon_param.initializing:
+    if state and not gluon_param.is_taking_shape(parameter):
         gluon_param.refresh(state, parameter)
         if had_values:  # force_reinit
             return weights.note_edit(state)
@@ -86,7 +86,7 @@ def _cast(original: Method, parameter: Parameter, *args: Any, **kwargs: Any) -> 
 
 def _edit(original: Method, parameter: Parameter, *args: Any, **kwargs: Any) -> None:
     """Notes that the script has set a weight, on which the ranks must agree again."""
-    if state := gluon_param.states.get(id(parameter)):
+    if state := gluon_param.state_of(parameter):
         drift.before_edit(state)
     original(parameter, *args, **kwargs)
     if state and mxcompat.data_of(parameter):

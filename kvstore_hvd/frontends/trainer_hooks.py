@@ -12,7 +12,7 @@ from kvstore_hvd import hooks
 from kvstore_hvd.data_parallel import drift
 from kvstore_hvd.files import StrPath
 from kvstore_hvd.frontends import gluon_param, loss_scaling, registry
-from kvstore_hvd.frontends.horovod_trainer import LACKS_SHARDS, replica_of
+from kvstore_hvd.frontends.horovod_trainer import LACKS_SHARDS, HorovodTrainer, replica_of
 from kvstore_hvd.frontends.trainer import TrainerReplica, refuse_sharded_parameters
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import methods, trainers
@@ -32,6 +32,8 @@ def watch() -> None:
         call.apply_defaults()
         given = call.arguments
         trainer, store = given["self"], registry.resolve(given["kvstore"])
+        if type(trainer) is HorovodTrainer:  # as by `type(other)(...)`; it has no replica yet
+            trainer.__class__ = Trainer  # type: ignore[assignment]
         if store is None:
             original(*args, **kwargs)
             refuse_sharded_parameters(trainer)
@@ -88,6 +90,6 @@ def install() -> None:
         """Stops comparing the weights that a Trainer on another store goes on with."""
         if not replica_of(self):
             for parameter in trainers.parameters(self):
-                if state := gluon_param.states.get(id(parameter)):
+                if state := gluon_param.state_of(parameter):
                     drift.release(state)
         original(self, scale)

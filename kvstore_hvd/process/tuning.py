@@ -22,6 +22,7 @@ Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 def set_defaults(timeout: float) -> None:
     """Must run before MPI and Horovod start."""
+    hooks.note("os.environ", "Gives MPI and Horovod faster defaults, where the user has set none.")
     # Horovod's threads meet every millisecond, and the first to come spins until the last does.
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
     # A larger message waits for a go-ahead, which queues behind the data that flows the other
@@ -72,6 +73,7 @@ class CoreShare:
         setter = ctypes.cast(LIB.MXSetNumOMPThreads, ctypes.c_void_p)
         self._call = (ctypes.c_void_p * 2)(setter, self._threads)
         if self._active:
+            hooks.note("OpenMP, BLAS", "Keeps the ranks of a host from fighting over its cores.")
             check_call(LIB.MXSetNumOMPThreads(self._threads))
             if not _is_set("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
                 threadpoolctl.threadpool_limits(self._threads, "blas")

@@ -125,7 +125,7 @@ class DistributedSampler(mx.gluon.data.Sampler):
                 )
             return
         if at.begun and not (self._at.begun and self._at.epoch == at.epoch) and self._ranks > 1:
-            passes.unchecked[self] = self._rank, self._ranks, self._describe(at)
+            passes.note(self, self._rank, self._ranks, self._describe(at))
         self._at, self._resumed, self._receiving_thread = at, False, threading.get_ident()
 
     def _dropped_at(self, at: Position) -> None:

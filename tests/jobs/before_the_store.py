@@ -68,5 +68,7 @@ assert [batch.asnumpy()[0] for batch in under_way] == [2, 4, 6, 8, 10]
 assert stepped(gluon.Trainer, early, clip=8) == ("HorovodTrainer", -1)
 assert stepped(OwnTrainer, new_weight()) == ("OwnTrainer", -3)
 assert stepped(CallsItsBase, new_weight(), update_on_kvstore=True) == ("CallsItsBase", -3)
+ours = gluon.Trainer([weight := new_weight()], "sgd", {"learning_rate": 1}, kv)
+assert stepped(lambda *given: type(ours)(*given[:3], None), new_weight())[1] == -1 - kv.rank
 gluon.Trainer.step = patched_step
 assert stepped(gluon.Trainer, new_weight()) == ("Trainer", -1.5)

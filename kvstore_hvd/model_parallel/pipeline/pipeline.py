@@ -126,7 +126,7 @@ class Pipeline(StagedBlock):
         with scale.shared(self._group, self._last_rank), accumulating, self._own_noise():
             # Weights that have been edited are sent before any stage waits for another.
             for parameter in self._stages.own:
-                if state := gluon_param.states.get(id(parameter)):
+                if state := gluon_param.state_of(parameter):
                     weights.before_forward(state)
             actions = self._schedule.actions(self._group.rank, len(spans))
             executor.train(actions, self._recompute, loss)
