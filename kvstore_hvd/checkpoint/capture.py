@@ -146,10 +146,8 @@ def _describe_learner(learner: Learner, parts: TensorParts) -> dict[str, Any]:
     holders, described = learner.holders(), {}
     outermost = {role: holder for role, holder in holders.items() if "." not in role}
     put = parts.numbered(f"{learner.prefix}attribute")
-    encoder, plain = (
-        objects.Encoder(outermost, put, learner.device),
-        settings.plain_settings(holders),
-    )
+    encoder = objects.Encoder(outermost, put, learner.device)
+    plain = settings.plain_settings(holders)
     for role, holder in holders.items():
         if role in outermost:
             attributes = encoder.attributes(holder, role)

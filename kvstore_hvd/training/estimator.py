@@ -1,4 +1,10 @@
-"""Makes Gluon's Estimator, and its stock handlers, act as they would in one process."""
+"""Makes Gluon's Estimator, and its stock handlers, act as they would in one process.
+
+Those handlers log, stop early and pick the best model by the metrics. On each rank's own figures
+they would decide differently, and the job would hang. So a handler of ours runs just after the
+metrics' own, and puts all ranks' state into the metrics whenever another is about to read them.
+Where the ranks' CheckpointHandlers name the same files, only one rank writes those.
+"""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ def _fit(original: Method, *args: Any, **kwargs: Any) -> None:
             given["validation_metric"] = given["eval_metric"]
         for name in ("eval_metric", "validation_metric"):
             given[name] = metric.create(given[name])
-        fit = _Fit(given)
+        fit = _ModuleFit(given)
         if given["batch_end_callback"] is not None:
             given["batch_end_callback"] = fit.callbacks
         given["train_data"] = _StandIn(given["train_data"], fit.train)
@@ -62,7 +62,7 @@ def _trained_parts(module: Any) -> list[Any]:
     return [part for part in modules.parts(module) if replica_of(part)]
 
 
-class _Fit:
+class _ModuleFit:
     """One call of `fit`, on one rank."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:

@@ -1,4 +1,10 @@
-"""Equal shards of a data set, so that all ranks take the same number of steps."""
+"""Equal shards of a data set, so that all ranks take the same number of steps.
+
+All ranks compute the same order for an epoch (plans/epochs.py), and take its samples in turn. The
+subtle part is the position that a checkpoint saves. A DataLoader draws indices well ahead of the
+training, so drawing one does not move the position. The loader notes each move, and hands it back
+when the script gets that batch (batches.py).
+"""
 
 from __future__ import annotations
 
@@ -78,9 +84,8 @@ class DistributedSampler(mx.gluon.data.Sampler):
         try:
             for sample in itertools.chain(at.carried, itertools.islice(share, at.taken, None)):
                 before, is_carried = at, bool(at.carried)
-                at = at._replace(
-                    taken=at.taken + (not is_carried), carried=at.carried[1:], begun=True
-                )
+                taken = at.taken if is_carried else at.taken + 1
+                at = at._replace(taken=taken, carried=at.carried[1:], begun=True)
                 if sample in at.omitted and not is_carried:
                     continue
                 if reader := batches.drawing():

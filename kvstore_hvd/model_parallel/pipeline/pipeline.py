@@ -1,4 +1,10 @@
-"""A sequence of blocks, run as stages on different ranks."""
+"""A sequence of blocks, run as stages on different ranks.
+
+A batch is cut into microbatches, so that the stages can work on different ones at the same time.
+stages.py says which rank holds which blocks, plans/schedules.py lists each rank's forward and
+backward passes, and executor.py runs that list. link.py carries activations to the next stage,
+and their gradients back.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +62,8 @@ class Pipeline(StagedBlock):
         if self._schedule_name not in SCHEDULES:
             raise ValueError(f"schedule must be one of {', '.join(SCHEDULES)}, not {schedule!r}.")
         interleaved = self._schedule_name == "interleaved"
-        chunks = 1 + interleaved if chunks is None else chunks
+        if chunks is None:
+            chunks = 2 if interleaved else 1
         for name, count in (("microbatches", microbatches), ("chunks", chunks)):
             if not (isinstance(count, (int, np.integer)) and count > 0):
                 raise ValueError(f"{name} must be a whole number from 1, not {count!r}.")
