@@ -34,7 +34,9 @@ setup(
             extra_link_args=["-fopenmp"],
         ),
         Extension(
-            "kvstore_hvd.native._deaf", ["kvstore_hvd/native/preload/deaf.c"], libraries=["dl"]
+            "kvstore_hvd.native._ignore_sigterm",
+            ["kvstore_hvd/native/preload/ignore_sigterm.c"],
+            libraries=["dl"],
         ),
     ],
 )

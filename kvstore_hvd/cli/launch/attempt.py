@@ -45,7 +45,7 @@ class Attempt:
         self._senders: list[tuple[str, subprocess.Popen[bytes]]] = []
         command = rank.program("supervise", self._name, rank.encode(line.command))
         settings = json.dumps({**line.overrides(hosts), "command": command})
-        program = horovodrun.__file__, _deaf_library(), settings
+        program = horovodrun.__file__, _preloaded_library(), settings
         self._process = subprocess.Popen(
             [sys.executable, *program, "-np", "0", *line.flags, "command"],
             stdout=subprocess.PIPE,
@@ -131,9 +131,11 @@ class Attempt:
 
 
 @functools.cache
-def _deaf_library() -> str:
-    """native/preload/deaf.c, by a path without the spaces and colons that divide LD_PRELOAD."""
-    path = Path(native.__file__).with_name(f"_deaf{sysconfig.get_config_var('EXT_SUFFIX')}")
+def _preloaded_library() -> str:
+    """native/preload/ignore_sigterm.c, by a path without spaces or colons, for LD_PRELOAD."""
+    path = Path(native.__file__).with_name(
+        f"_ignore_sigterm{sysconfig.get_config_var('EXT_SUFFIX')}"
+    )
     if not set(str(path)) & set(" :"):
         return str(path)
     return f"/proc/{os.getpid()}/fd/{os.open(path.parent, os.O_RDONLY)}/{path.name}"

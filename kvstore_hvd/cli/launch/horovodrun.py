@@ -1,4 +1,4 @@
-"""A program: horovodrun, deaf to the signals that a scheduler sends to every process of a job.
+"""A program: horovodrun, ignoring the signals that a scheduler sends to every process of a job.
 
 Told to stop, horovodrun and mpirun would kill the ranks within seconds, perhaps in their save.
 It is run by its path, since an import of the package would load MXNet.
@@ -24,7 +24,7 @@ def main() -> None:
 
     from horovod.runner import launch, mpi_run
 
-    deaf, overrides = sys.argv.pop(1), json.loads(sys.argv.pop(1))
+    library, overrides = sys.argv.pop(1), json.loads(sys.argv.pop(1))
     settings = launch.parse_args()
     vars(settings).update(overrides)
     if not (settings.binding_args or settings.use_gloo) and mpi_run.is_open_mpi():
@@ -33,7 +33,7 @@ def main() -> None:
     execve = os.execve
 
     def without_a_shell_between(shell: str, words: list[str], variables: Any) -> None:
-        preloaded = f"{deaf} {variables.get('LD_PRELOAD', '')}"
+        preloaded = f"{library} {variables.get('LD_PRELOAD', '')}"
         execve(shell, [*words[:-1], f"exec {words[-1]}"], {**variables, "LD_PRELOAD": preloaded})
 
     vars(os)["execve"] = without_a_shell_between

@@ -128,7 +128,7 @@ def _start(command: list[bytes]) -> int:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     preloaded = os.environ.pop("LD_PRELOAD", "").split()
-    if users := [path for path in preloaded if "/_deaf." not in path]:
+    if users := [path for path in preloaded if "/_ignore_sigterm." not in path]:
         os.environ["LD_PRELOAD"] = " ".join(users)
     try:
         os.execvp(command[0], command)
