@@ -16,14 +16,13 @@ import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import mxcompat
 from kvstore_hvd.checkpoint.learners import Learner
 from kvstore_hvd.checkpoint.parts import TensorParts
 from kvstore_hvd.checkpoint.reader import Reader
 from kvstore_hvd.checkpoint.training import TrainingState
-from kvstore_hvd.params.outbox import Outbox, outboxes
+from kvstore_hvd.params import table_gradient
 from kvstore_hvd.params.placement import placement_of
-from kvstore_hvd.params.provenance import Gradient, Lineage, history, zero
+from kvstore_hvd.params.provenance import Gradient, Series, history, zero
 from kvstore_hvd.params.rows import from_rows
 from kvstore_hvd.plans.row_shards import Region, RowShard
 
@@ -33,7 +32,7 @@ _FLAGS = "fresh", "keeps_sum", "pending", "is_applied", "later_passes"
 
 def capture(training: TrainingState, parts: TensorParts) -> dict[str, list[Entry]]:
     found: dict[str, list[Entry]] = {}
-    lineages: dict[Lineage | None, int] = {None: 0}
+    numbered: dict[Series | None, int] = {None: 0}
     for name, learner in _learners(training).items():
         parameter, gradients = training.parameters[name], learner.gradients(name)
         _refuse_unsaved(name, gradients)
@@ -45,7 +44,7 @@ def capture(training: TrainingState, parts: TensorParts) -> dict[str, list[Entry
             entry = {flag: getattr(gradient, flag) for flag in _FLAGS} | {
                 "summed_over": bool(gradient.summed_over) and (summed_here or gradient.summed_over),
                 "in_last_pass": gradient.summed_at == history.passes,
-                "lineage": lineages.setdefault(gradient.lineage, len(lineages)),
+                "lineage": numbered.setdefault(gradient.series, len(numbered)),
                 "traced": history.traced,
                 "precedence": _precedence(gradient),
             }
@@ -57,7 +56,7 @@ def capture(training: TrainingState, parts: TensorParts) -> dict[str, list[Entry
 
 def restore(training: TrainingState, saved: Reader, same_layout: bool) -> None:
     records = [record["gradients"] for record in saved.content["ranks"]]
-    lineages: dict[int, Lineage | None] = defaultdict(Lineage, {0: None})
+    numbered: dict[int, Series | None] = defaultdict(Series, {0: None})
     for name, learner in _learners(training).items():
         parameter, gradients = training.parameters[name], learner.gradients(name)
         for gradient in gradients:
@@ -66,7 +65,7 @@ def restore(training: TrainingState, saved: Reader, same_layout: bool) -> None:
             box = placement_of(parameter).box
             for gradient, entry in zip(gradients, records[training.group.rank].get(name, ())):
                 _fill(gradient.array, saved, box, [(entry, 1)])
-                _set_flags(gradient, entry, _ranks(learner), lineages[entry["lineage"]])
+                _set_flags(gradient, entry, _ranks(learner), numbered[entry["lineage"]])
         elif gradients and (entries := [e for record in records for e in record.get(name, ())]):
             _restore_sum(gradients, saved, parameter, learner, entries)
 
@@ -79,13 +78,9 @@ def _ranks(learner: Learner) -> tuple[int, ...]:
     return learner.replica.group.ranks if learner.replica else ()
 
 
-def _outbox(gradient: Gradient) -> Outbox | None:
-    return outboxes.get(mxcompat.storage_id(gradient.array.handle))
-
-
 def _refuse_unsaved(name: str, gradients: list[Gradient]) -> None:
     for gradient in gradients:
-        if (outbox := _outbox(gradient)) and outbox.passes.fresh:
+        if (table := table_gradient.behind(gradient.array)) and table.passes.fresh:
             raise RuntimeError(
                 f"'{name}' is a ShardedEmbedding whose gradient has not reached the owners of its "
                 "rows, so a checkpoint would lose it. Call trainer.allreduce_grads() before the "
@@ -120,7 +115,7 @@ def _precedence(gradient: Gradient) -> float:
         return 1
     if not gradient.fresh:
         return -2
-    return -1 if gradient.pending else 1 / (1 + gradient.depth)
+    return -1 if gradient.pending else 1 / (1 + gradient.age)
 
 
 def _add_values(
@@ -163,25 +158,25 @@ def _add_values(
 
 
 def _forget(gradient: Gradient, learner: Learner) -> None:
-    if outbox := _outbox(gradient):
-        outbox.take()
-        outbox.deliver([], learner.divisor)
+    if table := table_gradient.behind(gradient.array):
+        table.take()
+        table.deliver([], learner.divisor)
     if gradient.adds:
         zero([gradient.array])
-    gradient.summed_over = gradient.lineage = gradient.set_aside = None
+    gradient.summed_over = gradient.series = gradient.set_aside = None
     gradient.fresh = gradient.pending = gradient.was_scattered = False
     gradient.is_applied = gradient.marked is None
 
 
 def _set_flags(
-    gradient: Gradient, entry: Entry, ranks: tuple[int, ...], lineage: Lineage | None
+    gradient: Gradient, entry: Entry, ranks: tuple[int, ...], series: Series | None
 ) -> None:
     for flag in _FLAGS:
         setattr(gradient, flag, entry[flag])
     if summed_over := entry["summed_over"]:
         gradient.summed_over = ranks if summed_over is True else tuple(summed_over)
     gradient.summed_at = history.passes if entry["in_last_pass"] else -1
-    gradient.lineage, history.traced, history.has_sums = lineage, entry["traced"], True
+    gradient.series, history.traced, history.has_sums = series, entry["traced"], True
 
 
 def _restore_sum(

@@ -1,4 +1,9 @@
-"""Chooses the reducer that sums each bucket of dense gradients, and queues its work."""
+"""Chooses the reducer that sums each bucket of dense gradients, and queues its work.
+
+`start` may be called twice in a step: before the header for the reducers that can do without it,
+and after it for the rest. The sums are whole only after `finish`, since the last stage of a sum in
+shared memory is held back, in case the step wants to `hand_over` that stage to the update.
+"""
 
 from __future__ import annotations
 
@@ -69,8 +74,12 @@ class DenseSum:
         rest = [b for b in self._buckets.all if b not in started and not keys.isdisjoint(b.keys)]
         members: list[list[Gradient]] = []
         for reducer in [self._scattering] if scatter else self._reducers:
-            taken = list(filter(reducer.takes, rest))
-            rest = [] if len(taken) == len(rest) else [b for b in rest if not reducer.takes(b)]
+            taken, offered, rest = [], rest, []
+            for bucket in offered:
+                if reducer.takes(bucket):
+                    taken.append(bucket)
+                else:
+                    rest.append(bucket)
             if taken and (reducer.starts_early or not early):
                 own = [devices for bucket in taken for devices in bucket.bind(keys)]
                 self._add_devices([devices for devices in own if len(devices) > 1], scatter)

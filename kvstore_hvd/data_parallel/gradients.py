@@ -19,8 +19,8 @@ from kvstore_hvd.data_parallel.dense_sum import DenseSum
 from kvstore_hvd.native.packing import FreshFlags
 from kvstore_hvd.options import Options
 from kvstore_hvd.params.param import Param
-from kvstore_hvd.params.placement import ShardKeeper
-from kvstore_hvd.params.provenance import Gradient, history, zero
+from kvstore_hvd.params.placement import WeightPager
+from kvstore_hvd.params.provenance import Gradient, check_ages, history, zero
 from kvstore_hvd.reduce.buckets import Bucket, Buckets
 from kvstore_hvd.reduce.codecs import Compression
 from kvstore_hvd.reduce.reducers.owned_rows import OwnedRows
@@ -78,7 +78,7 @@ class Gradients:
         self.self_summed = [param for param in trainable if param.sums_itself]
         self.on_several_devices = {param for param in params if len(param.arrays()) > 1}
         pagers = (param.placement.pager for param in trainable)
-        self.pagers: list[ShardKeeper] = list(dict.fromkeys(filter(None, pagers)))
+        self.pagers: list[WeightPager] = list(dict.fromkeys(filter(None, pagers)))
         self._everything = trainable if self.self_summed else self.trainable
         self._sparse = list(filter(self._sparse_rows.takes, self.trainable))
         self.tables.track(self.self_summed)
@@ -123,7 +123,7 @@ class Gradients:
         if pending := [gradient for gradient in self._all if gradient.pending]:
             here = [gradient for gradient in pending if gradient.summed_over == self._group.ranks]
             return GradientState.SUMMED if len(here) == len(self._all) else GradientState.MIXED
-        if history.traced and any(gradient.depth for gradient in self._all):
+        if history.traced and any(gradient.age for gradient in self._all):
             return GradientState.MIXED
         return GradientState.NEW
 
@@ -145,7 +145,7 @@ class Gradients:
         # Those that this rank has started are new, whatever their state says by now.
         started = {key for bucket in self.dense.started for key in bucket.keys}
         claims = [_NEW if p.key in started else max(c) for p, c in zip(self.trainable, own)]
-        best = self._group.sum_numbers(claims, f"{self._name}.fresh", op="Max") if own else ()
+        best = self._best_claims(claims) if claims else []
         new, summed, surplus = [], [], []
         for param, devices, claim in zip(self.trainable, own, best):
             if claim == _SUMMED:
@@ -234,13 +234,28 @@ class Gradients:
         else:
             self._note_sums(members)
 
+    def _best_claims(self, claims: list[int]) -> list[float]:
+        has_aged = any(_SUMMED < claim < _NEW for claim in claims)
+        found = self._group.sum_numbers([*claims, has_aged], f"{self._name}.fresh", op="Max")
+        *best, any_has_aged = found.tolist()
+        if any_has_aged:
+            everyones = self._group.gather_objects((claims, history.passes_since_sum))
+            for place, param in enumerate(self.trainable):
+                ages = {
+                    rank: (_NEW - theirs[place], passes)
+                    for rank, (theirs, passes) in zip(self._group.ranks, everyones)
+                    if theirs[place] > _SUMMED
+                }
+                check_ages(param.label, ages)
+        return best
+
     def _claim(self, gradient: Gradient, following: bool) -> int:
         if not gradient.fresh:
             return _STALE
         if gradient.pending and gradient.summed_over == self._group.ranks:
             return _STALE if following else _SUMMED
         # What a rank wrote before it left join() is a dropped batch, and what it added is not.
-        return _STALE if following and not gradient.adds else _NEW - gradient.depth
+        return _STALE if following and not gradient.adds else _NEW - gradient.age
 
     def _note_sums(self, members: Sequence[Sequence[Gradient]]) -> None:
         ranks, keeps = self._group.ranks, self._average or self._group.rank == 0

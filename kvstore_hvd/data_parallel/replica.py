@@ -14,7 +14,7 @@ from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import facts
 from kvstore_hvd.data_parallel.drift import DriftCheck
 from kvstore_hvd.data_parallel.gradients import Gradients
-from kvstore_hvd.data_parallel.passes import PassCheck
+from kvstore_hvd.data_parallel.sampler_check import SamplerCheck
 from kvstore_hvd.data_parallel.states_file import StatesFile
 from kvstore_hvd.data_parallel.weights import CopySync, WeightSync
 from kvstore_hvd.native import clock
@@ -63,7 +63,7 @@ class Replica(abc.ABC):
         self.steps = 0
         self.has_updated = False  # in this process, whereas a checkpoint restores `steps`
         self.span: clock.Span | None = None  # of the step that is under way, for a timeline
-        self._samplers = PassCheck(group, name)
+        self._samplers = SamplerCheck(group, name)
         self._states_file = StatesFile(group, name, sharded, params, self.update)
         handshake.offer(group, self._states_file.service, self._serve_states)
         history.watched[self] = lambda replica: replica.gradients.fresh_flags()

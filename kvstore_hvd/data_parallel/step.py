@@ -168,6 +168,7 @@ class _Step:
             for array in new[0].arrays():
                 job.current().cores.apply(array.context)
         gradients.sum_rows(new)
+        history.passes_since_sum = 0
         if self._leader is not None:
             join.after_sum(replica, summed, self._leader, self.updates)
         elif not replica.setup.options.check_every:

@@ -11,7 +11,7 @@ from kvstore_hvd.comm.coalesced import broadcast_arrays
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import drift
 from kvstore_hvd.native.packing import checksum_of
-from kvstore_hvd.params.param import Keeper, Param, ParamState
+from kvstore_hvd.params.param import Param, ParamState, Sync
 from kvstore_hvd.params.provenance import history
 
 _all: weakref.WeakSet[WeightSync] = weakref.WeakSet()
@@ -140,7 +140,7 @@ class CopySync(WeightSync):
         self.alert()
 
 
-def latest(state: ParamState) -> list[tuple[Keeper, int]]:
+def latest(state: ParamState) -> list[tuple[Sync, int]]:
     """For each group that holds the parameter, its newest WeightSync; the replicas' comes last."""
     newest = {sync.group.ranks: (sync, place) for sync, place in list(state.syncs.items())}
     return sorted(newest.values(), key=lambda pair: not pair[0].passes_on)

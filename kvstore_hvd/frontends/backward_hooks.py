@@ -11,7 +11,7 @@ from kvstore_hvd import hooks, job, mxcompat
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.events import backward_starting, horovod_summed, store_summed
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
-from kvstore_hvd.params import outbox
+from kvstore_hvd.params import table_gradient
 from kvstore_hvd.params.provenance import history
 from kvstore_hvd.plans.stalls import Ranks
 
@@ -28,8 +28,8 @@ def _backward(
 ) -> int:
     if not variables:  # with them it is autograd.grad, which writes to no parameter
         history.before_backward(heads)
-    if outbox.outboxes:
-        outbox.before_backward()
+    if table_gradient.by_storage:
+        table_gradient.before_backward()
     if backward_starting.listeners:
         with contextlib.ExitStack() as stack:
             for context in backward_starting.emit(heads, not variables):
@@ -38,8 +38,8 @@ def _backward(
             check_call(status)  # before our own calls can replace MXNet's message
     else:
         status = mxcompat.BACKWARD(count, heads, head_gradients, variables, *rest)
-    if outbox.outboxes and not status:
-        outbox.after_backward()
+    if table_gradient.by_storage and not status:
+        table_gradient.after_backward()
     return status
 
 

@@ -21,7 +21,7 @@ from kvstore_hvd.comm.handshake import failing_together
 from kvstore_hvd.job.runtime import NoProcessSetError
 from kvstore_hvd.native import arena
 from kvstore_hvd.native.arena import Form
-from kvstore_hvd.native.passes import Team, seat_bytes
+from kvstore_hvd.native.passes import Team, board_row_bytes
 from kvstore_hvd.options import switch_variable
 from kvstore_hvd.plans.layout import end_to_end
 from kvstore_hvd.plans.stalls import Ranks
@@ -75,7 +75,7 @@ class Host:
         # The first rank of each host, who sum with each other. None on the other ranks.
         self.leaders = None if group.one_host else job.current().groups.leaders(group)
         size, crowded = len(self.members), job.current().cores.crowded
-        (board,) = self.joint([Form((size, seat_bytes()), np.dtype("uint8"))])
+        (board,) = self.joint([Form((size, board_row_bytes()), np.dtype("uint8"))])
         self.board = board
         self.team = Team(board, self.members.index(group.rank), size, crowded)
 

@@ -203,7 +203,8 @@ class Paging : public Operands {
   Paging(std::shared_ptr<Room> room, Action action, const Entry* entries, int count,
          const Lane* lane, double scale)
       : room_(std::move(room)), action_(action), scale_(scale),
-        team_(lane && lane->has_board ? values_of<Seat>(lane->lane) : nullptr, lane ? lane->rank : 0,
+        team_(lane && lane->has_board ? values_of<BoardRow>(lane->lane) : nullptr,
+              lane ? lane->rank : 0,
               lane && lane->has_board ? lane->size : 1, true),
         number_(team_.next_number()) {
     if (lane) use(lane->lane);

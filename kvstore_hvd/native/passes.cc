@@ -47,7 +47,7 @@ class Plan : public Operands {
   };
 
   Plan(const Piece* first, int count, const Handle* everyones, const Members& members)
-      : team(values_of<Seat>(members.board), members.rank, members.size, members.crowded),
+      : team(values_of<BoardRow>(members.board), members.rank, members.size, members.crowded),
         pieces(first, first + count) {
     use(members.board);  // which also keeps a rank's passes in their order
     for (Piece& piece : pieces) {
@@ -281,7 +281,7 @@ class Pass {
 
 void add_rule(const char* name, Rule rule) { rules()[name] = rule; }
 
-extern "C" int kvstore_hvd_seat_bytes() { return sizeof(Seat); }
+extern "C" int kvstore_hvd_board_row_bytes() { return sizeof(BoardRow); }
 
 // `everyones`, which may be null, has each rank's gradient for each piece.
 extern "C" void kvstore_hvd_plan(const void* pieces, int count, const Handle* everyones,

@@ -36,7 +36,7 @@ class Sum(ctypes.Structure):
 class Team(NamedTuple):
     """The ranks of one host, who divide a pass. All must queue the same passes in one order."""
 
-    board: NDArray | None = None  # `seat_bytes()` of their shared memory for each
+    board: NDArray | None = None  # `board_row_bytes()` of their shared memory for each
     rank: int = 0
     size: int = 1
     crowded: bool = False  # they outnumber the cores
@@ -105,8 +105,8 @@ class Pass:
         check_call(library().kvstore_hvd_pass(self._plan, self._device, ctypes.byref(how), *rule))
 
 
-def seat_bytes() -> int:
-    return library().kvstore_hvd_seat_bytes()
+def board_row_bytes() -> int:
+    return library().kvstore_hvd_board_row_bytes()
 
 
 def accepts(array: NDArray, dtype: type = np.float32) -> bool:

@@ -20,7 +20,7 @@
 constexpr int64_t kPortion = 1 << 17, kBlock = 1 << 11;
 
 // One rank's part of the board.
-struct Seat {
+struct BoardRow {
   // A rank reads the others' messages a round late, so that it seldom waits. By the time it writes
   // round r, they have therefore read round r - 4.
   static constexpr int kDepth = 4;
@@ -33,16 +33,16 @@ struct Seat {
 
 class Team {
  public:
-  // Without seats, a rank is alone. `crowded` says that the host has more ranks than cores.
-  Team(Seat* seats, int rank, int size, bool crowded)
-      : rank(rank), size(size), seats_(seats), crowded_(crowded) {}
+  // Without a board, a rank is alone. `crowded` says that the host has more ranks than cores.
+  Team(BoardRow* board, int rank, int size, bool crowded)
+      : rank(rank), size(size), board_(board), crowded_(crowded) {}
 
   const int rank, size;
 
   // Numbers a pass as it is queued.
   uint64_t next_number() const {
     const std::lock_guard<std::mutex> guard(counting());
-    return size == 1 ? 0 : seats_[rank].queued++;
+    return size == 1 ? 0 : board_[rank].queued++;
   }
 
   // MXNet skips a pass whose input has failed. This rank then goes through the stages of a pass on
@@ -50,7 +50,7 @@ class Team {
   void give_up_before(uint64_t number, bool begins) const {
     if (size == 1) return;
     const std::lock_guard<std::mutex> guard(counting());
-    Seat& own = seats_[rank];
+    BoardRow& own = board_[rank];
     for (; own.begun < number; ++own.begun) {
       own.signature = 0;
       post(own.stage + 2);
@@ -68,18 +68,18 @@ class Team {
       return 0;
     }
     const double start = now();
-    const uint32_t arrived = seats_[rank].stage + 1;
-    seats_[rank].signature = signature;
+    const uint32_t arrived = board_[rank].stage + 1;
+    board_[rank].signature = signature;
     post(arrived);
     bool agreed = true;
     for (int other = 0; other < size; ++other) {
       await(other, arrived);
-      agreed &= seats_[other].signature == signature;
+      agreed &= board_[other].signature == signature;
     }
     const double waited = now() - start;
     for (int64_t round = 0; round <= rounds; ++round) {
       if (round < rounds) {
-        if (agreed) make(round * size + rank, seats_[rank].messages[round % Seat::kDepth]);
+        if (agreed) make(round * size + rank, board_[rank].messages[round % BoardRow::kDepth]);
         post(arrived + 1 + round);
       }
       if (!agreed) {
@@ -89,7 +89,7 @@ class Team {
       for (int step = 1; round > 0 && step < size; ++step) {
         const int other = (rank + step) % size;
         await(other, arrived + round);
-        take((round - 1) * size + other, seats_[other].messages[(round - 1) % Seat::kDepth]);
+        take((round - 1) * size + other, board_[other].messages[(round - 1) % BoardRow::kDepth]);
       }
     }
     return waited;
@@ -102,26 +102,26 @@ class Team {
   }
 
   void post(uint32_t stage) const {
-    Seat& own = seats_[rank];
+    BoardRow& own = board_[rank];
     own.stage = stage;
     if (own.sleepers) syscall(SYS_futex, &own.stage, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 
   // Waking a thread costs more than most waits last, so with a core of its own a rank spins a little.
   void await(int other, uint32_t stage) const {
-    Seat& seat = seats_[other];
+    BoardRow& row = board_[other];
     const double until = now() + (crowded_ ? 0 : 500e-6);
-    for (uint32_t seen; int32_t((seen = seat.stage) - stage) < 0;) {
+    for (uint32_t seen; int32_t((seen = row.stage) - stage) < 0;) {
       if (now() < until) {
         sched_yield();
       } else {
-        ++seat.sleepers;
-        syscall(SYS_futex, &seat.stage, FUTEX_WAIT, seen, nullptr, nullptr, 0);
-        --seat.sleepers;
+        ++row.sleepers;
+        syscall(SYS_futex, &row.stage, FUTEX_WAIT, seen, nullptr, nullptr, 0);
+        --row.sleepers;
       }
     }
   }
 
-  Seat* const seats_;
+  BoardRow* const board_;
   const bool crowded_;
 };

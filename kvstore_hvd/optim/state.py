@@ -13,7 +13,7 @@ from mxnet.optimizer import Updater
 
 from kvstore_hvd import nested
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.optim.hidden_states import HiddenStates
+from kvstore_hvd.optim.shared_states import SharedStates
 from kvstore_hvd.plans.layout import Span
 
 State = Any  # one parameter's: arrays in tuples, lists and dicts, as its optimizer likes
@@ -38,7 +38,7 @@ class OptimizerState:
         self.owned: set[int] = set()  # keys whose whole state this rank alone holds
         self.foreign: set[int] = set()  # keys whose state in the updater is only a stand-in
         self.slices: dict[int, Shard] = {}
-        self.hiding = HiddenStates(updater, lambda state: map_state(NDArray.copy, state), hidden)
+        self.sharing = SharedStates(updater, lambda state: map_state(NDArray.copy, state), hidden)
 
     @property
     def is_exposed(self) -> bool:
@@ -46,12 +46,12 @@ class OptimizerState:
 
     @property
     def whole(self) -> dict[int, State]:
-        return vars(self.updater).get("states", self.hiding.own)
+        return vars(self.updater).get("states", self.sharing.own)
 
     @property
     def shared(self) -> dict[int, State]:
         """States that are one memory on the host's ranks."""
-        return {} if self.is_exposed else self.hiding.shared
+        return {} if self.is_exposed else self.sharing.shared
 
     def of(self, key: int, weight: NDArray) -> State:
         """The whole state, which is made at its first use."""
@@ -67,11 +67,11 @@ class OptimizerState:
 
     def share(self, key: int, state: State) -> None:
         self.whole.pop(key, None)
-        self.hiding.shared[key], self.updater.states_synced[key] = state, False
+        self.sharing.shared[key], self.updater.states_synced[key] = state, False
 
     def unshare(self) -> None:
         if self.shared:
-            self.hiding.unshare()
+            self.sharing.unshare()
 
     @contextlib.contextmanager
     def in_updater(self) -> Iterator[Updater]:

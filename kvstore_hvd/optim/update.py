@@ -1,4 +1,9 @@
-"""One Trainer's update: chooses its partition, and keeps the state when that changes."""
+"""One Trainer's update: chooses its partition, and keeps the state when that changes.
+
+The quick partitions hold only while the script leaves the optimizer alone. It may at any time look
+at the states or replace a method, even on one rank. That rank then `has_news`, its next header
+says so, and all ranks `agree` on a partition that is still right.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,6 @@ from kvstore_hvd.comm.group import Group
 from kvstore_hvd.native import clock
 from kvstore_hvd.native.passes import Sum
 from kvstore_hvd.optim import optimizers, replaced, settings
-from kvstore_hvd.optim.hidden_states import is_known
 from kvstore_hvd.optim.optimizers import Division
 from kvstore_hvd.optim.partitions.base import Partition
 from kvstore_hvd.optim.partitions.flat_shard import FlatShard
@@ -22,6 +26,7 @@ from kvstore_hvd.optim.partitions.host_shard import HostShard
 from kvstore_hvd.optim.partitions.replicated import Replicated
 from kvstore_hvd.optim.partitions.tensor_shard import TensorShard
 from kvstore_hvd.optim.rules.fused import FusedRule
+from kvstore_hvd.optim.shared_states import is_known
 from kvstore_hvd.optim.split_models import SplitCheck, mixes_tensors
 from kvstore_hvd.optim.state import OptimizerState, Shard, State, cut
 from kvstore_hvd.options import Options
@@ -64,15 +69,16 @@ class Update:
         """Whether this rank needs all to call `agree`."""
         if replaced.of_updater(self.updater) != self._replaced_by_all:
             return True
-        changed = self._was_exposed or self.state.is_exposed or self.state.hiding.has_changed
+        changed = self._was_exposed or self.state.is_exposed or self.state.sharing.has_changed
         return changed and self._shared_memory is not None
 
     def add(self, buckets: Sequence[Bucket]) -> None:
-        if buckets and not self._buckets:
+        if not buckets:
+            return
+        if not self._buckets:
             self.partition = self._choose(buckets)
-        if buckets:
-            self._buckets += buckets
-            self.partition.add(buckets)
+        self._buckets += buckets
+        self.partition.add(buckets)
 
     def restart(self, updater: Updater, keep_buckets: bool = True) -> None:
         """Forgets all state but the updater's, which is whole, and divides that."""
@@ -88,7 +94,8 @@ class Update:
         hidden = self._shared_memory is not None and not self._was_exposed
         self.state = OptimizerState(updater, hidden)
         self.partition = Replicated(self.state)
-        self.add(buckets if keep_buckets else [])
+        if keep_buckets:
+            self.add(buckets)
 
     def release_buckets(self) -> None:
         """Makes the state whole, so that the parameters can be laid out anew."""
@@ -121,7 +128,7 @@ class Update:
                 self.restart(self.state.updater)
         elif any(keys != own for keys in everyones):
             self.state.unshare()
-        self.state.hiding.has_changed = False
+        self.state.sharing.has_changed = False
 
     def whole_states(self) -> dict[int, State]:
         """All ranks must call it if the optimizer is sharded."""
@@ -138,14 +145,13 @@ class Update:
             for slot in (s for b in self._buckets for s in b.slots if s.param.key in common):
                 span = even_spans(math.prod(slot.shape), self._group.size)[self._group.rank]
                 state = common.pop(slot.param.key)
-                shards += (
-                    [Shard(slot.param.key, span, cut(state, span))] if span[0] < span[1] else []
-                )
+                if span[0] < span[1]:
+                    shards.append(Shard(slot.param.key, span, cut(state, span)))
         return [*(Shard(key, None, state) for key, state in common.items()), *shards]
 
     def plan(self, params: Sequence[Param]) -> Sequence[Bucket]:
         """Comes before each `apply`. Returns the buckets whose sum that can finish on its way."""
-        self.state.hiding.thread = threading.get_ident()
+        self.state.sharing.thread = threading.get_ident()
         self._split_check.before(self.updater, params)
         if params and not self._has_applied:
             self._has_applied = True

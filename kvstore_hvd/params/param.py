@@ -14,8 +14,9 @@ from kvstore_hvd.params.provenance import Gradient
 from kvstore_hvd.params.rows import copy_rows, with_all_rows
 
 
-class Keeper(Protocol):
-    """Keeps some parameters equal on a group's ranks, and knows each by its place among them."""
+class Sync(Protocol):
+    """Keeps some parameters equal on a group's ranks, and knows each by its place among them.
+    data_parallel/weights.py has the classes."""
 
     group: Group
     edits: set[int]
@@ -39,7 +40,7 @@ class ParamState:
         # A row_sparse weight's own arrays hold only the rows that were last pulled.
         self.table: NDArray | None = None
         # The newest comes last, each with its number for the parameter.
-        self.syncs: weakref.WeakKeyDictionary[Keeper, int] = weakref.WeakKeyDictionary()
+        self.syncs: weakref.WeakKeyDictionary[Sync, int] = weakref.WeakKeyDictionary()
         self.has_had_values = False
         self.has_news = False  # one of those has to meet the other ranks before a training pass
         # Its name, if another rank's value has come after a training pass had used this one's.

@@ -23,7 +23,7 @@ _ATTRIBUTE = "_horovod_placement"
 _placed: weakref.WeakSet[Parameter] = weakref.WeakSet()
 
 
-class ShardKeeper(Protocol):
+class WeightPager(Protocol):
     """Has the whole weights that shards have been gathered into."""
 
     def write_back(self) -> None: ...
@@ -45,7 +45,7 @@ class Placement:
     copies: Group | None = None  # those of `pipeline` that hold this same box: a tied weight
     chunks: int = 1  # the number of stages that each rank of `pipeline` holds
     shards: Group | None = None  # each of these keeps a shard of that box, by `shard_parameters`
-    pager: ShardKeeper | None = None  # goes with `shards`
+    pager: WeightPager | None = None  # goes with `shards`
 
     # True for a tensor that is divided among the very ranks that a Trainer sums over. Its own layer
     # brings each rank the summed gradient of its part, so the Trainer only updates that part.

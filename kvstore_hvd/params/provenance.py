@@ -7,7 +7,20 @@ process there is no such difference, so scripts go on from a sum in every way:
 - They overwrite it, but perhaps on some ranks only, in a branch. The others then add nothing.
 - They drop a batch, and a branch keeps that batch's gradient on the ranks that skip it next time.
 
-The usual loop does none of this, and pays one check before each backward pass.
+The usual loop does none of this, and pays one check before each backward pass. Only if that finds
+a gradient that no update has used, we ask MXNet's tape which gradients the pass will write.
+
+For dropped batches, each gradient has an *age*. Say that two ranks drop batch 1, in which both
+took the branch, and that in batch 2 only rank 0 takes it:
+
+              trunk         branch
+    rank 0    batch 2       batch 2, age 0
+    rank 1    batch 2       batch 1, age 1
+
+One process would have only batch 2 in the branch, so a step sums only the youngest gradients. A
+gradient ages when a pass overwrites others of its `Series`, and not by the pass of a separate head
+or model. Ages count back from each rank's last pass, so they name the same batch only on ranks
+that have made as many passes. `check_ages` refuses the rest.
 """
 
 from __future__ import annotations
@@ -15,7 +28,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -28,8 +41,8 @@ from kvstore_hvd.params.rows import no_rows
 from kvstore_hvd.plans.stalls import Ranks
 
 
-class Lineage:
-    """A series of backward passes, each of which overwrote gradients of the one before."""
+class Series:
+    """Some backward passes, each of which overwrote a gradient of the ones before."""
 
 
 class Gradient:
@@ -46,8 +59,8 @@ class Gradient:
         self.is_vector = array.ndim == 1
         self._offered = False
         self.is_applied = False  # a Module's stays fresh after its update, so this tells
-        self.lineage: Lineage | None = None
-        self.later_passes = 0  # of its lineage
+        self.series: Series | None = None  # that of the pass that wrote it
+        self.later_passes = 0  # in its series
         self.summed_at = -1
         history.gradients[mxcompat.storage_id(array.handle)] = self
 
@@ -68,9 +81,11 @@ class Gradient:
         return self.fresh and not self.is_applied
 
     @property
-    def depth(self) -> int:
+    def age(self) -> int:
         """How many later passes on this rank have taken the place of the one that wrote it."""
-        return 0 if self.adds or not history.traced or not self.lineage else self.later_passes
+        if self.adds or not (history.traced and self.series):
+            return 0
+        return self.later_passes
 
     @functools.cached_property
     def variable(self) -> str | None:
@@ -95,12 +110,13 @@ class History:
         self.watched: weakref.WeakKeyDictionary[Any, Callable[[Any], FreshFlags]]
         self.watched = weakref.WeakKeyDictionary()
         self.passes = 0
+        self.passes_since_sum = 0  # by any Trainer
         self.traced = False  # whether the last pass's gradients were looked up
         self.has_sums = False  # whether a sum may be waiting for its update, or for more terms
         self.has_frozen_input = False  # among the inputs of the next pass
         self.has_open_pass = False  # a recorded pass has read weights, and awaits its backward pass
         self.has_shown_gradients = False  # to the script, which may look at them at any time
-        # Inside join() any rank may leave, so each keeps a copy of the sum that it would add to.
+        # For these groups `localise` sets the sum aside; data_parallel/join.py says why.
         self.setting_aside: set[Ranks] = set()
 
     @mxcompat.untracked()
@@ -110,24 +126,27 @@ class History:
         except mx.MXNetError:  # the backward pass is about to say why
             return
         gradients = list(self.gradients.values())
-        for g in gradients:
-            if not g.fresh:  # an update has used it, and later passes may belong to another series
-                g.lineage = None
-        if not self.traced:
-            untraced = Lineage()
-            for g in gradients:
-                if g.summed_at == self.passes or (g.fresh and not g.pending):
-                    g.lineage, g.later_passes = untraced, 0
         written = [gradient for gradient in gradients if gradient.variable in names]
-        # The series that this pass continues are one from here on.
-        continued, series = {g.lineage for g in written if not g.adds}, Lineage()
-        for g in gradients:
-            if g.lineage and g.lineage in continued:
-                g.lineage, g.later_passes = series, g.later_passes + 1
-        for g in written:
-            g.lineage, g.later_passes = series, 0
+        self._count_pass(gradients, written)
         self.before_writing(written)
         self.has_sums = any(g.summed_over and (g.adds or g.pending) for g in gradients)
+
+    def _count_pass(self, gradients: Sequence[Gradient], written: Sequence[Gradient]) -> None:
+        for g in gradients:
+            if not g.fresh:  # an update has used it, and later passes may belong to another series
+                g.series = None
+        if not self.traced:  # nothing was waiting then, so all that is new is the last pass's
+            last = Series()
+            for g in gradients:
+                if g.summed_at == self.passes or (g.fresh and not g.pending):
+                    g.series, g.later_passes = last, 0
+        # The series that this pass continues are one from here on.
+        continued, merged = {g.series for g in written if not g.adds}, Series()
+        for g in gradients:
+            if g.series and g.series in continued:
+                g.series, g.later_passes = merged, g.later_passes + 1
+        for g in written:
+            g.series, g.later_passes = merged, 0
 
     def before_backward(self, heads: Iterable[int]) -> None:
         fresh = [flags(owner).count() for owner, flags in list(self.watched.items())]
@@ -136,6 +155,7 @@ class History:
             self._trace([ctypes.c_void_p(head) for head in heads])
         self.traced, self.has_frozen_input, self.has_open_pass = tracing, False, False
         self.passes += 1
+        self.passes_since_sum += 1
 
     def before_writing(self, gradients: Sequence[Gradient]) -> None:
         # Beside a frozen weight, oneDNN marks a bias's gradient as fresh but leaves it as it is.
@@ -167,9 +187,23 @@ class History:
         return self.find_handles(array.handle.value for array in arrays if array is not None)
 
     def find_handles(self, handles: Iterable[int | None]) -> list[Gradient]:
+        if not self.gradients:
+            return []
         keys = (mxcompat.storage_id(ctypes.c_void_p(handle)) for handle in handles)
-        return (
-            [found for key in keys if (found := self.gradients.get(key))] if self.gradients else []
+        return [found for key in keys if (found := self.gradients.get(key))]
+
+
+def check_ages(label: str, found: Mapping[int, tuple[float, float]]) -> None:
+    """`found` has, for each rank with a new gradient of one parameter, that gradient's age and the
+    rank's `passes_since_sum`."""
+    counts = {rank: int(count) for rank, (_, count) in found.items()}
+    if len(set(counts.values())) > 1 and any(age for age, _ in found.values()):
+        made = ", ".join(f"{count} on rank {rank}" for rank, count in counts.items())
+        raise RuntimeError(
+            f"Some rank's gradient of '{label}' is from a batch that it has dropped, and the ranks "
+            f"have made different numbers of backward passes since the last step ({made}). So it "
+            "is unclear which of their gradients belong together. Make the same number of passes "
+            "on all ranks, and use autograd.grad for a pass that is not for training."
         )
 
 

@@ -35,9 +35,11 @@ class Slot:
     @property
     def fits(self) -> bool:
         """False once the parameter has been cast, or has another shape or kind of device."""
-        arrays = self.param.arrays()
-        found = [(array.shape, array.dtype, array.context.device_type) for array in arrays[:1]]
-        return found in ([], [(self.shape, self.dtype, self.context.device_type)])
+        if not self.param.ready:
+            return True
+        weight = self.param.arrays()[0]
+        same_device = weight.context.device_type == self.context.device_type
+        return same_device and (weight.shape, weight.dtype) == (self.shape, self.dtype)
 
 
 class Bucket:
@@ -54,9 +56,10 @@ class Bucket:
         spans = aligned([math.prod(param.arrays()[0].shape) for param in params], unit)
         self.slots = [Slot(param, span) for param, span in zip(params, spans)]
         self.keys = [param.key for param in params]
-        self.share = -(-spans[-1][1] // (parts * unit)) * unit if parts > 1 else spans[-1][1]
+        end = spans[-1][1]
+        self.share = math.ceil(end / (parts * unit)) * unit if parts > 1 else end
         self.length = self.share * parts
-        self.bytes = spans[-1][1] * itemsize
+        self.bytes = end * itemsize
         self.own_span = group.rank * self.share, (group.rank + 1) * self.share
         self.gradients: list[NDArray | None] = []  # for each slot; None counts as zeros
         # Where this step's reducer has left the sum: in the flat buffer, or in `scattered`.
@@ -91,7 +94,8 @@ class Bucket:
         return flat
 
     def unpack(self) -> None:
-        self._prepare()[1][1].run()
+        _, (_, unpacking) = self._prepare()
+        unpacking.run()
 
     def own_sum(self) -> NDArray:
         """This rank's shard of the summed gradients."""
@@ -101,7 +105,9 @@ class Bucket:
 
     def memory(self) -> Iterator[tuple[Param, str, NDArray]]:
         """All that the codec carries from step to step."""
-        for index, (slot, _) in enumerate(self._tensors() if self._flat is not None else ()):
+        if self._flat is None:
+            return
+        for index, (slot, _) in enumerate(self._tensors()):
             if slot is None:
                 continue
             for kind, array in self.encoded_sum.codec.memory(index).items():

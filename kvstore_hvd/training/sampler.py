@@ -18,7 +18,7 @@ from typing import Any
 import mxnet as mx
 
 from kvstore_hvd import job, messages
-from kvstore_hvd.data_parallel import passes
+from kvstore_hvd.data_parallel import sampler_check
 from kvstore_hvd.plans.epochs import EpochOrder, EpochSplit
 from kvstore_hvd.store import Horovod
 from kvstore_hvd.training import batches, positions
@@ -130,7 +130,7 @@ class DistributedSampler(mx.gluon.data.Sampler):
                 )
             return
         if at.begun and not (self._at.begun and self._at.epoch == at.epoch) and self._ranks > 1:
-            passes.note(self, self._rank, self._ranks, self._describe(at))
+            sampler_check.note(self, self._rank, self._ranks, self._describe(at))
         self._at, self._resumed, self._receiving_thread = at, False, threading.get_ident()
 
     def _dropped_at(self, at: Position) -> None:

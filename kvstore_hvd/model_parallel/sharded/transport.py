@@ -18,7 +18,7 @@ from kvstore_hvd.model_parallel.sharded.whole import Whole
 from kvstore_hvd.native.arena import Form
 from kvstore_hvd.native.packing import Copies, Copy
 from kvstore_hvd.native.paging import Action, Entry, Lane, Room
-from kvstore_hvd.native.passes import seat_bytes
+from kvstore_hvd.native.passes import board_row_bytes
 from kvstore_hvd.options import Options
 from kvstore_hvd.params.provenance import zero
 
@@ -33,7 +33,7 @@ class Transport:
         self._has_boards = isinstance(found, host.Host)
         # A backward pass queues all its loads before its first sum, so each kind needs a lane.
         if isinstance(found, host.Host):
-            arrays = found.joint([Form((group.size, seat_bytes()), np.dtype("uint8"))] * 2)
+            arrays = found.joint([Form((group.size, board_row_bytes()), np.dtype("uint8"))] * 2)
         else:
             arrays = [mx.nd.zeros(1, mx.cpu()) for _ in range(2)]
         self.loads, self._sums = (Lane(one, True, group.rank, group.size) for one in arrays)

@@ -15,7 +15,7 @@ from kvstore_hvd.model_parallel.block import CommunicatingBlock, group_of
 from kvstore_hvd.model_parallel.table.parameter import TableParameter
 from kvstore_hvd.mxcompat.parameters import Init
 from kvstore_hvd.mxcompat.scratch import from_host
-from kvstore_hvd.params.outbox import Outbox, Rows
+from kvstore_hvd.params.table_gradient import Rows, TableGradient
 from kvstore_hvd.store import Horovod
 
 
@@ -59,20 +59,20 @@ class ShardedEmbedding(CommunicatingBlock):
             else:  # few operators take an empty array, so a row that is no row stands in
                 rows = mx.nd.zeros((1, table.shape[1]), ids.context, table.dtype)
                 places = mx.nd.zeros([max(length, 1) for length in ids.shape], ids.context)
-        if mx.autograd.is_recording() and table.outbox and table.grad_req != "null":
-            _record(table.outbox, found.rows, rows)
+        if mx.autograd.is_recording() and table.table_gradient and table.grad_req != "null":
+            _record(table.table_gradient, found.rows, rows)
         output = mx.nd.Embedding(places, rows, *rows.shape, dtype=rows.dtype)
         return output if ids.size else functions.emptied(output, self._empty_output_axes(ids))
 
     _compute_empty = _compute  # type: ignore[assignment]
 
 
-def _record(outbox: Outbox, numbers: np.ndarray, rows: NDArray) -> None:
-    """Puts the rows of a lookup on the tape, from where their gradient goes into the outbox."""
-    arrived, context = outbox.arrived, outbox.anchor.context
+def _record(table_gradient: TableGradient, numbers: np.ndarray, rows: NDArray) -> None:
+    """Puts the rows of a lookup on the tape, from where a backward pass hands on their gradient."""
+    arrived, context = table_gradient.arrived, table_gradient.anchor.context
 
     def backward(gradient: NDArray) -> list[NDArray]:
         arrived.append(Rows(numbers, gradient.asnumpy()[: len(numbers)]))
         return [mx.nd.zeros(1, context)]
 
-    functions.record([outbox.anchor], [rows], backward)
+    functions.record([table_gradient.anchor], [rows], backward)

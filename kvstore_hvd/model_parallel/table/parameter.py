@@ -22,8 +22,8 @@ from kvstore_hvd.model_parallel.table.views import SummedGradient, WholeTable
 from kvstore_hvd.mxcompat.parameters import Init
 from kvstore_hvd.mxcompat.scratch import HostArray
 from kvstore_hvd.mxcompat.tables import RowsParameter
-from kvstore_hvd.params.outbox import Outbox
 from kvstore_hvd.params.placement import Placement, place, placement_of, set_whole_shape
+from kvstore_hvd.params.table_gradient import TableGradient
 from kvstore_hvd.plans.boxes import Shape
 from kvstore_hvd.plans.row_shards import RowShard
 
@@ -45,12 +45,12 @@ class TableParameter(RowsParameter):
         placement = RowSharded(shape, parts=group)
         super().__init__(name, shape=placement.box.shape, grad_stype="row_sparse", **options)
         place(self, placement)
-        self.outbox: Outbox | None = None
+        self.table_gradient: TableGradient | None = None
         self._group, self._part = group, pickling.RankGuard(group, f"some rows of '{name}'")
         self._offer(f"table {group.next_number('table')} of {shape[0]} x {shape[1]}")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "outbox": None, "_lookups": None}
+        return {**super().__getstate__(), "table_gradient": None, "_lookups": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -115,7 +115,7 @@ class TableParameter(RowsParameter):
 
     @mxcompat.untracked()
     def _unsent_or(self, summed: NDArray) -> NDArray:
-        unsent = self.outbox.show() if self.outbox else None
+        unsent = self.table_gradient.show() if self.table_gradient else None
         if unsent is None:
             return summed
         vars(unsent)["gradient_of"] = self  # for clipping
@@ -124,7 +124,7 @@ class TableParameter(RowsParameter):
     @mxcompat.untracked()
     def _has_new_gradient(self) -> None:
         arrays = mxcompat.data_of(self)[0], mxcompat.grads_of(self)[0]
-        self.outbox = Outbox(self._row_shard, *arrays, adds=self.grad_req == "add")
+        self.table_gradient = TableGradient(self._row_shard, *arrays, adds=self.grad_req == "add")
 
     def _set_whole_shape(self, shape: Shape) -> None:
         set_whole_shape(self, shape)

@@ -40,7 +40,7 @@ from kvstore_hvd.plans.layout import Span, overlap
 from kvstore_hvd.reduce.buckets import Bucket, Slot
 
 
-class _Part(NamedTuple):
+class _Overlap(NamedTuple):
     """The part of one parameter that lies in this rank's slice."""
 
     slot: Slot
@@ -72,13 +72,13 @@ class _Slice:
                 weight = slot.param.weight()
                 yield Copy(self.gathered.array, weight, stop - start, start, start - slot.span[0])
 
-    def _parts(self) -> Iterator[_Part]:
+    def _parts(self) -> Iterator[_Overlap]:
         origin = self.bucket.own_span[0]
         for slot in self.bucket.slots:
             if shared := overlap(slot.span, self.bucket.own_span):
                 start, stop = shared
                 span = start - slot.span[0], stop - slot.span[0]
-                yield _Part(slot, span, slice(start - origin, stop - origin))
+                yield _Overlap(slot, span, slice(start - origin, stop - origin))
 
 
 class FlatShard(Partition):
@@ -141,7 +141,7 @@ class FlatShard(Partition):
         self,
         rule: FusedRule,
         one: _Slice,
-        parts: Sequence[_Part],
+        parts: Sequence[_Overlap],
         rows: Mapping[int, int],
         rates: np.ndarray,
     ) -> bool:
@@ -152,8 +152,15 @@ class FlatShard(Partition):
         own_sum = one.bucket.own_sum()
         pieces = [
             Piece(
-                *(own_sum, stop - start, slot.param.weight(), rows[slot.param.key], *operands),
-                *(start, of_slice.start, one.own),
+                gradient=own_sum,
+                length=stop - start,
+                weight=slot.param.weight(),
+                row=rows[slot.param.key],
+                master=operands.master,
+                states=operands.states,
+                weight_offset=start,
+                offset=of_slice.start,
+                copy=one.own,
             )
             for slot, (start, stop), of_slice in parts
         ]
@@ -181,14 +188,14 @@ class FlatShard(Partition):
             self._unloads[one, others_only] = Copies(list(one.unload(rows, spans)))
         self._unloads[one, others_only].run()
 
-    def _make_states(self, one: _Slice, parts: Sequence[_Part]) -> None:
+    def _make_states(self, one: _Slice, parts: Sequence[_Overlap]) -> None:
         create = self.state.updater.optimizer.create_state_multi_precision
         for part in parts:
             if (key := part.slot.param.key) not in self.state.slices:
                 Copies([part.load(one.own)]).run()
                 self._set_state(one, part, create(key, one.own[part.of_slice]))
 
-    def _set_state(self, one: _Slice, part: _Part, state: State) -> None:
+    def _set_state(self, one: _Slice, part: _Overlap, state: State) -> None:
         if not one.has_state:
             size, context = one.own.size, one.own.context
             one.state = map_state(lambda array: mx.nd.zeros(size, context, array.dtype), state)

@@ -76,15 +76,16 @@ class HostShard(Replicated):
             for param, state in new.items()
             for _ in arrays_of(state)
         ]
+        if not (new and self._has_room):
+            return
         try:
-            arrays = iter(self._gradients.host.joint(forms) if forms and self._has_room else ())
+            arrays = iter(self._gradients.host.joint(forms) if forms else ())
         except OSError as error:
             log.warning(
                 f"Each rank keeps the whole optimizer state, which cannot be shared: {error}"
             )
             self._has_room = False
             self.state.unshare()
-        if not self._has_room:
             return
         for param, state in new.items():
             shared = map_state(lambda _: next(arrays), state)

@@ -8,12 +8,13 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import blocking
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.mxcompat.scratch import from_host
-from kvstore_hvd.params.outbox import Outbox, Rows, outboxes
+from kvstore_hvd.params import table_gradient
 from kvstore_hvd.params.param import Param
+from kvstore_hvd.params.provenance import check_ages, history
+from kvstore_hvd.params.table_gradient import Rows, TableGradient
 from kvstore_hvd.plans.layout import end_to_end
 from kvstore_hvd.plans.row_shards import RowShard
 from kvstore_hvd.reduce.reducers.base import Reducer
@@ -59,27 +60,30 @@ class OwnedRows(Reducer[Param]):
 
     def track(self, params: Sequence[Param]) -> None:
         """Finds the tables among these. To be called whenever their arrays have been replaced."""
-        found = {p: outboxes.get(mxcompat.storage_id(p.grads()[0].handle)) for p in params}
-        self._tables = {param: outbox for param, outbox in found.items() if outbox}
+        found = {p: table_gradient.behind(p.grads()[0]) for p in params}
+        self._tables = {param: table for param, table in found.items() if table}
 
     def takes(self, param: Param) -> bool:
         return param in self._tables
 
     def start(self, params: Sequence[Param]) -> None:
         for param in params:
-            self._sum(f"{self._name}.table{param.key}", self._tables[param])
+            self._sum(param, self._tables[param])
 
     def drop_unsent(self) -> None:
-        for outbox in self._tables.values():
-            outbox.take()
+        for table in self._tables.values():
+            table.take()
 
-    def _sum(self, name: str, outbox: Outbox) -> None:
+    def _sum(self, param: Param, table: TableGradient) -> None:
         """If no rank has made a backward pass since the last sum, that sum stays."""
         age = np.inf
-        if outbox.passes.fresh:
-            age = 0 if outbox.adds else outbox.passes.depth
-        own = outbox.take()
-        routes = Routes(self._group, name, outbox.row_shard, own.numbers, [age])
+        if table.passes.fresh:
+            age = 0 if table.adds else table.passes.age
+        own = table.take()
+        name, notes = f"{self._name}.table{param.key}", [age, history.passes_since_sum]
+        routes = Routes(self._group, name, table.row_shard, own.numbers, notes)
+        everyones = zip(self._group.ranks, routes.notes.tolist())
+        check_ages(param.label, {rank: found for rank, found in everyones if found[0] != np.inf})
         ages = routes.notes[:, 0]
         if ages.min() == np.inf:
             return
@@ -88,4 +92,4 @@ class OwnedRows(Reducer[Param]):
         values = routes.to_owners(own.values[routes.order], "gradients")
         spans = end_to_end(routes.counts[:, self._group.rank].tolist())
         terms = [Rows(places[start:stop], values[start:stop]) for start, stop in spans]
-        outbox.deliver(terms, self._group.size if self._average else 1)
+        table.deliver(terms, self._group.size if self._average else 1)

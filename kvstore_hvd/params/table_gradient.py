@@ -1,6 +1,6 @@
 """The gradient of a table whose rows lie on several ranks.
 
-A backward pass is local: it leaves rows in this rank's outbox, whoever owns them. The step sends
+A backward pass is local: it leaves its rows on this rank, whoever owns them. The step sends
 them to their owners, whose gradient arrays then hold the sums. So a rank may make more passes
 than another, or none.
 """
@@ -24,7 +24,7 @@ from kvstore_hvd.params.rows import from_rows, no_rows
 from kvstore_hvd.plans.row_shards import RowShard
 
 # By the storage of each one's gradient array.
-outboxes: weakref.WeakValueDictionary[int, Outbox] = weakref.WeakValueDictionary()
+by_storage: weakref.WeakValueDictionary[int, TableGradient] = weakref.WeakValueDictionary()
 
 
 class Rows(NamedTuple):
@@ -34,7 +34,7 @@ class Rows(NamedTuple):
     values: np.ndarray
 
 
-class Outbox:
+class TableGradient:
     """What this rank's backward passes have found for a table, since its gradient was summed."""
 
     def __init__(self, row_shard: RowShard, weight: NDArray, summed: NDArray, adds: bool) -> None:
@@ -49,8 +49,8 @@ class Outbox:
         self._unsent: list[Rows] = []
         self._shown: NDArray | None = None  # holds the unsent rows, once the script has asked
         self._divisor = 1
-        history.watched[self] = Outbox._fresh_flags
-        outboxes[mxcompat.storage_id(summed.handle)] = self
+        history.watched[self] = TableGradient._fresh_flags
+        by_storage[mxcompat.storage_id(summed.handle)] = self
 
     def collect(self) -> None:
         """Must be called between any two backward passes, to tell their rows apart."""
@@ -110,17 +110,22 @@ class Outbox:
         return self._flags
 
 
+def behind(array: NDArray) -> TableGradient | None:
+    """The one whose sum goes into this gradient array, if that is a sharded table's."""
+    return by_storage.get(mxcompat.storage_id(array.handle))
+
+
 def before_backward() -> None:
-    for outbox in list(outboxes.values()):
-        outbox.collect()
+    for table in list(by_storage.values()):
+        table.collect()
 
 
 def after_backward() -> None:
     """A table that one process holds whole needs no step of ours, so any Trainer can train it."""
-    for outbox in list(outboxes.values()):
-        if outbox.row_shard.parts == 1 and outbox.passes.fresh:
+    for table in list(by_storage.values()):
+        if table.row_shard.parts == 1 and table.passes.fresh:
             with mxcompat.untracked():
-                outbox.deliver([outbox.take()], 1)
+                table.deliver([table.take()], 1)
 
 
 def _read(array: NDArray) -> Rows:

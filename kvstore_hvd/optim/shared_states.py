@@ -1,7 +1,9 @@
-"""Keeps shared optimizer states out of the reach of code that would change them on every rank.
+"""Keeps a script from changing optimizer states of which a host's ranks share one copy.
 
-A script, or MXNet's own optimizer, may do anything to `updater.states`. So that attribute is absent
-while states are shared, and the first look at it gives this rank private copies for good.
+Every rank runs the same script, so one that halves a momentum would halve the shared copy once for
+each rank. A script, or MXNet's own optimizer, reaches the states only through `updater.states`. So
+that attribute is absent while states are shared, and the first look at it gives this rank private
+copies for good.
 """
 
 from __future__ import annotations
@@ -16,10 +18,10 @@ from mxnet.optimizer import Updater
 from kvstore_hvd import hooks, mxcompat
 
 _ATTRIBUTE = "_horovod_states"
-_all: weakref.WeakSet[HiddenStates] = weakref.WeakSet()
+_all: weakref.WeakSet[SharedStates] = weakref.WeakSet()
 
 
-class HiddenStates:
+class SharedStates:
     """An updater's dict of states, and the shared ones that belong in it."""
 
     def __init__(self, updater: Updater, copy: Callable[[Any], Any], hide: bool) -> None:

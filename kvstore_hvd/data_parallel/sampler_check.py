@@ -20,7 +20,7 @@ def note(sampler: object, rank: int, ranks: int, order: str) -> None:
     _unchecked[sampler] = rank, ranks, order
 
 
-class PassCheck:
+class SamplerCheck:
     """Compares the passes of the samplers that divide their data as one Trainer's ranks do."""
 
     def __init__(self, group: Group, name: str) -> None:
