@@ -40,6 +40,11 @@ class HorovodTrainer(Trainer):
     _horovod_replica: TrainerReplica
 
     def step(self, batch_size: float | NDArray, ignore_stale_grad: bool = False) -> None:
+        if type(self) is HorovodTrainer and _is_patched("step"):  # since this one was made
+            self.__class__ = Trainer  # type: ignore[assignment]
+            _serve_subclasses()
+            flags = [True] if ignore_stale_grad else []  # the script's step may take none
+            return Trainer.step(self, batch_size, *flags)
         self._horovod_replica.step(batch_size, ignore_stale_grad)
 
     # MXNet refuses the next two with update_on_kvstore, but clipping needs them.

@@ -71,4 +71,5 @@ assert stepped(CallsItsBase, new_weight(), update_on_kvstore=True) == ("CallsIts
 ours = gluon.Trainer([weight := new_weight()], "sgd", {"learning_rate": 1}, kv)
 assert stepped(lambda *given: type(ours)(*given[:3], None), new_weight())[1] == -1 - kv.rank
 gluon.Trainer.step = patched_step
+assert stepped(lambda *_: ours, weight) == ("Trainer", -1.5)
 assert stepped(gluon.Trainer, new_weight()) == ("Trainer", -1.5)
