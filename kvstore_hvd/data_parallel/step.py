@@ -65,7 +65,7 @@ def run(replica: Replica, batch_size: float, ignore_stale: bool) -> None:
     state = step.find_state()
     header = step.agree(state, batch_size)
     step.sum(header)
-    _update(replica, ignore_stale)
+    update(replica, ignore_stale)
 
 
 @mxcompat.untracked()
@@ -77,8 +77,24 @@ def sum_gradients(replica: Replica, batch_size: float | None = None) -> None:
 
 @mxcompat.untracked()
 def update(replica: Replica, ignore_stale: bool) -> None:
-    """The last phase alone, after `sum_gradients` with a batch size, or after `follow`."""
-    _update(replica, ignore_stale)
+    """The last phase. It also comes alone, after `follow` or a `sum_gradients` for an update."""
+    replica.count_step()
+    span, replica.span = replica.span, None
+    overflowed = replica.overflow_test()
+    if overflowed and overflowed():
+        return
+    gradients = replica.gradients
+    params = gradients.use_up(ignore_stale)
+    with contextlib.ExitStack() as stack:
+        for pager in gradients.pagers:
+            stack.enter_context(pager.changing())
+        summed_on_the_way = replica.update.plan(params)
+        last_stage = gradients.dense.hand_over(summed_on_the_way)
+        replica.update.apply(params, last_stage)
+    gradients.dense.finish()  # a rank's other devices can get the sum only now
+    if span:
+        span.end(params[0].arrays()[0] if params else None)
+    _keep_copies_equal(replica, params)
 
 
 @mxcompat.untracked()
@@ -245,26 +261,6 @@ class _Step:
         way, which saves a pass over the gradients. Nothing may read them in between."""
         is_usual = self._goal is Goal.OUR_UPDATE and new is self._replica.gradients.trainable
         return is_usual and self._replica.overflow_test() is None
-
-
-def _update(replica: Replica, ignore_stale: bool) -> None:
-    replica.count_step()
-    span, replica.span = replica.span, None
-    overflowed = replica.overflow_test()
-    if overflowed and overflowed():
-        return
-    gradients = replica.gradients
-    params = gradients.use_up(ignore_stale)
-    with contextlib.ExitStack() as stack:
-        for pager in gradients.pagers:
-            stack.enter_context(pager.changing())
-        summed_on_the_way = replica.update.plan(params)
-        last_stage = gradients.dense.hand_over(summed_on_the_way)
-        replica.update.apply(params, last_stage)
-    gradients.dense.finish()
-    if span:
-        span.end(params[0].arrays()[0] if params else None)
-    _keep_copies_equal(replica, params)
 
 
 def _keep_copies_equal(replica: Replica, updated: Sequence[Param]) -> None:

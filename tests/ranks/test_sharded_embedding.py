@@ -421,3 +421,20 @@ def test_without_a_store_any_trainer_trains_it():
     output.backward()
     trainer.step(1)
     assert_near(table(array([4, 5, 6])).asnumpy(), VALUES[4:7] - [[0], [2], [1]])
+
+
+@pytest.mark.ranks(2, 3)
+def test_a_table_in_a_batch_that_one_rank_alone_has_dropped_is_refused(kv):
+    table, head = nn.ShardedEmbedding(ROWS, WIDTH, kvstore=kv), gluon.nn.Dense(1, in_units=WIDTH)
+    net = sequence(table, head)
+    net.initialize()
+    trainer = gluon.Trainer(net.collect_params(), "sgd", kvstore=kv)
+    with autograd.record():
+        loss = net(array(np.arange(2)))
+    loss.backward()
+    if kv.rank == 0:
+        with autograd.record():
+            loss = head(array(VALUES))
+        loss.backward()
+    with pytest.raises(RuntimeError, match="different numbers of backward passes"):
+        trainer.step(2)
