@@ -1,58 +1,84 @@
-"""The ranks of scripts/soak.py: soak.py STEPS TRAINERS"""
+"""Many steps, and many Trainers, must leave no memory behind: soak.py STEPS TRAINERS"""
 
+import ctypes
 import gc
 import sys
 
 import horovod.mxnet as hvd
 import mxnet as mx
-import psutil
+import numpy as np
 from kit import Side, assert_identical, mlp, weights
 
 import kvstore_hvd
 
-ALLOWED_GROWTH_MB = 5
+PARTS = 10
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("fields", ctypes.c_size_t * 10),)
+
+
+def in_use():
+    """malloc's bytes and Python's objects, which unlike the resident size show a small leak."""
+    mx.nd.waitall()
+    gc.collect()
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = MallocInfo
+    fields = ask().fields
+    return fields[4] + fields[7], sys.getallocatedblocks()
+
+
+def assert_flat(what, work, count, most_bytes, most_objects):
+    """By the median part, since caches and pools still grow in a few."""
+    sizes = []
+    for part in np.array_split(np.arange(count), PARTS):
+        for number in part.tolist():
+            work(number)
+        sizes.append(in_use())
+    leaked_bytes, objects = np.median(np.diff(sizes, axis=0), axis=0) * PARTS / count
+    print(f"{count} {what}: {leaked_bytes:.1f} bytes and {objects:.2f} objects more for each")
+    assert leaked_bytes < most_bytes
+    assert objects < most_objects
 
 
 def train(steps):
-    kv = kvstore_hvd.create(check_every=1000)
-    sides = [Side(kv, sharded=sharded) for sharded in (False, True)]
+    kv, loss_of = kvstore_hvd.create(check_every=1000), mx.gluon.loss.L2Loss()
+    sides = [Side(kv, sharded=number == 1) for number in range(4)]
     nets = [side.start(mlp()) for side in sides]
+    for net in nets[2:]:
+        kvstore_hvd.shard_parameters(net, kv)
     trainers = [
         side.trainer(net, "adam", {"learning_rate": 1e-3}) for side, net in zip(sides, nets)
     ]
-    loss_of = mx.gluon.loss.L2Loss()
-    for block in (*nets, loss_of):
+    for block in (*nets[:3], loss_of):
         block.hybridize()
     batches = [sides[0].batch(step) for step in range(101)]
-    memory = []
-    for step in range(steps):
-        x, y = batches[step % len(batches)]
-        with mx.autograd.record():
-            loss = loss_of(nets[step % 2](x), y)
-        loss.backward()
-        trainers[step % 2].step(8)
-        if step % 10 == 0:
-            assert kv.allreduce(mx.nd.array([step])).asscalar() == 2 * step
-            assert hvd.allreduce(mx.nd.array([step]), name="metric").asscalar() == step
-        if (step + 1) % (steps // 10) == 0:
-            memory.append(round(psutil.Process().memory_info().rss / 1e6, 1))
+
+    def step(number):
+        x, y = batches[number % len(batches)]
+        for net, trainer in zip(nets, trainers):
+            with mx.autograd.record():
+                loss = loss_of(net(x), y)
+            loss.backward()
+            trainer.step(8)
+        if number % 10 == 0:
+            assert kv.allreduce(mx.nd.array([number])).asscalar() == 2 * number
+            assert hvd.allreduce(mx.nd.array([number]), name="metric").asscalar() == number
+
+    assert_flat("steps of 4 models", step, steps, 200, 0.5)
     for net in nets:
         assert_identical(kv, weights(net))
-    print(f"Rank {kv.rank}: {steps} steps, identical replicas, MB at each tenth: {memory}")
-    assert memory[-1] - memory[0] < ALLOWED_GROWTH_MB
 
 
 def replace_trainers(count):
-    memory = []
-    for number in range(count):
-        side = Side(kvstore_hvd.create(), sharded=number % 2 == 0)
+    def train_briefly(number):
+        side = Side(kvstore_hvd.create(), sharded=number % 3 == 1)
         net = side.start(mlp())
+        if number % 3 == 2:
+            kvstore_hvd.shard_parameters(net, side.kv)
         side.train(net, side.trainer(net), 2)
-        if (number + 1) % (count // 10) == 0:
-            gc.collect()
-            memory.append(round(psutil.Process().memory_info().rss / 1e6, 1))
-    print(f"{count} stores, models and Trainers made and dropped, MB at each tenth: {memory}")
-    assert memory[-1] - memory[0] < ALLOWED_GROWTH_MB
+
+    assert_flat("stores, models and Trainers", train_briefly, count, 5000, 30)
 
 
 for soak, count in zip((train, replace_trainers), map(int, sys.argv[1:])):

@@ -1,0 +1,7 @@
+"""A short form of `make soak`."""
+
+from harness.launch import launch
+
+
+def test_steps_and_trainers_leave_no_memory_behind():
+    launch(2, "tests/jobs/soak.py", 1000, 90).check()
