@@ -92,6 +92,8 @@ def _edit(original: Method, parameter: Parameter, *args: Any, **kwargs: Any) -> 
     if state and mxcompat.data_of(parameter):
         gluon_param.refresh(state, parameter)
         weights.note_edit(state)
+    elif mxcompat.is_differentiable(parameter):  # a buffer may be meant as each rank's own
+        untrained.seen.pop(id(parameter), None)
 
 
 def _reading(get: Method) -> Method:

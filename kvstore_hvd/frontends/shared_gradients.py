@@ -8,7 +8,7 @@ from typing import Any
 
 from mxnet.gluon import Parameter
 
-from kvstore_hvd import hooks, messages, mxcompat
+from kvstore_hvd import hooks, mxcompat
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.job import host
 from kvstore_hvd.native import arena
@@ -31,21 +31,20 @@ def place(parameter: Parameter, has_values: bool) -> None:
 
 @hooks.feature("for the first gradient in shared memory")
 def _watch_forks() -> None:
-    hooks.at_fork("Warns a child that reads a shared gradient.", after_in_child=_warn_of_reads)
+    hooks.at_fork("Keeps a child from reading a shared gradient.", after_in_child=_refuse_reads)
 
 
-def _warn_of_reads() -> None:
+def _refuse_reads() -> None:
     """A child's writes stay its own, but pages that it has not written follow the parent's."""
-    passes, once = history.passes, messages.Once()
+    passes = history.passes
 
     def read(original: Method, parameter: Parameter, *args: Any, **kwargs: Any) -> Any:
-        """Warns a forked child that the gradient is not its own."""
+        """Refuses a forked child a gradient that is not its own."""
         grads = mxcompat.grads_of(parameter)[:1]
         if history.passes == passes and any(arena.locate(mxcompat.legacy(g)) for g in grads):
-            once.warn(
-                read,
+            raise RuntimeError(
                 "A forked process reads a gradient in shared memory, which changes as its parent "
-                "trains on. Copy the gradient before the fork, or set KVSTORE_HVD_SHARED_MEMORY=0.",
+                "trains on. Copy the gradient before the fork, or set KVSTORE_HVD_SHARED_MEMORY=0."
             )
         return original(parameter, *args, **kwargs)
 

@@ -35,7 +35,7 @@ def note_use(parameter: Parameter) -> None:
 
 
 class UntrainedCheck:
-    """Compares such parameters once, in the first step after their use."""
+    """Compares such parameters in the first step after their use, and again after a new value."""
 
     def __init__(self, group: Group, name: str) -> None:
         self._group, self._service = group, f"{name}.untrained"

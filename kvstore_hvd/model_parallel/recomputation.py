@@ -20,17 +20,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable
 
-import numpy as np
 from mxnet.gluon import Block
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import devices, mxcompat, randomness
 from kvstore_hvd.mxcompat import dropout
 from kvstore_hvd.mxcompat.blocks import attributes, descendants
+from kvstore_hvd.randomness import held
 
 Undo = Callable[[], object]
 
@@ -96,12 +95,8 @@ def _note(value: object) -> Undo | None:
         return functools.partial(value.__setitem__, slice(None), value.copy())
     if isinstance(value, dict):
         return functools.partial(_refill, value, value.copy())
-    if isinstance(value, np.random.Generator):
-        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if isinstance(value, np.random.RandomState):
-        return functools.partial(value.set_state, value.get_state(legacy=False))
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return functools.partial(value.setstate, value.getstate())
+    if held.is_generator(value):
+        return functools.partial(held.set_state, value, held.state_of(value))
     return None
 
 

@@ -24,6 +24,10 @@ _IN_PIPELINE = (
 )
 
 
+class _NoTrialError(ValueError):
+    """The optimizer cannot be copied, or it fails on made-up values."""
+
+
 class SplitCheck:
     """Looks at each update of one Trainer. For a model that is not split it does nothing."""
 
@@ -102,9 +106,12 @@ def _check_known_in_pipeline(optimizer: Optimizer) -> None:
 def mixes_tensors(optimizer: Optimizer, params: Sequence[Param]) -> bool:
     """Whether a subclass's update of one tensor is seen to depend on another, and not on chance."""
     samples = _samples(params)
-    if not _mixes(optimizer, samples):
-        return False
-    return not _differ(_trial(optimizer, samples[:1]), _trial(optimizer, samples[:1]))
+    try:
+        if not _mixes(optimizer, samples):
+            return False
+        return not _differ(_trial(optimizer, samples[:1]), _trial(optimizer, samples[:1]))
+    except _NoTrialError:  # so it may
+        return True
 
 
 def _mixes(optimizer: Optimizer, samples: Sequence[Param]) -> bool:
@@ -138,7 +145,7 @@ def _samples(params: Sequence[Param]) -> list[Param]:
     return sorted(shapes, key=lambda param: (len(shapes[param]) < 2, math.prod(shapes[param])))
 
 
-def _trial(optimizer: Optimizer, params: Sequence[Param], rest: float = 1) -> np.ndarray | None:
+def _trial(optimizer: Optimizer, params: Sequence[Param], rest: float = 1) -> np.ndarray:
     """The first element of the last tensor, after two updates of made-up values in which all other
     elements are `rest` times as large. A table is cut only between rows, so there it is a row."""
     keys = [param.key for param in params]
@@ -154,7 +161,9 @@ def _trial(optimizer: Optimizer, params: Sequence[Param], rest: float = 1) -> np
         return mx.nd.array(values.reshape(shape), weight.context, "float32")
 
     try:
-        trial = copy.deepcopy(optimizer)
+        # Locks and files cannot be copied, and hold nothing that an update depends on.
+        shared = [v for v in vars(optimizer).values() if type(v).__module__ in ("_thread", "_io")]
+        trial = copy.deepcopy(optimizer, {id(value): value for value in shared})
         trial.param_dict = {keys[0]: optimizer.param_dict[params[0].key], **optimizer.param_dict}
         trial.rescale_grad = 1
         updater = mx.optimizer.get_updater(trial)
@@ -162,11 +171,13 @@ def _trial(optimizer: Optimizer, params: Sequence[Param], rest: float = 1) -> np
         for step in (1, 2):
             updater(keys, [made_up(param, step, rest**step) for param in params], weights)
         return weights[-1].asnumpy().ravel()[:kept]
-    except Exception:  # it cannot be copied, or takes no made-up values, which shows nothing
-        return None
+    except Exception as error:  # the script's own code may raise anything
+        raise _NoTrialError(
+            f"This rank has only a part of the model, so a copy of {type(optimizer).__name__} must "
+            f"show on made-up values that it does not need the rest. That has failed with "
+            f"{error!r}. Make it work under copy.deepcopy, or use one of MXNet's own optimizers."
+        ) from error
 
 
-def _differ(one: np.ndarray | None, other: np.ndarray | None) -> bool:
-    if one is None or other is None:
-        return False
+def _differ(one: np.ndarray, other: np.ndarray) -> bool:
     return not np.allclose(one, other, rtol=1e-6, atol=0, equal_nan=True)

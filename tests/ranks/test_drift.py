@@ -167,3 +167,15 @@ def test_stages_with_a_tied_weight_agree_on_settings(kv):
     model.forward_backward(array(np.ones((4, 5))), array(np.ones((4, 5))))
     with pytest.raises(ValueError, match="wd is 0 on rank 0 and 1 on rank 1"):
         trainer.step(4)
+
+
+def test_a_body_that_no_trainer_holds_and_that_is_set_later(kv):
+    side = Side(kv)
+    net = side.start(mlp())
+    net(side.batch(0)[0])
+    kvstore_hvd.broadcast_parameters(net, kv)
+    trainer = side.trainer(net[2])
+    side.train(net, trainer, 2)
+    net[0].weight.set_data(array(np.full(net[0].weight.shape, 0.1 * kv.rank)))
+    with pytest.raises(ValueError, match="No Trainer holds the parameter"):
+        side.train(net, trainer, [2, 3, 4])

@@ -6,6 +6,8 @@ import pytest
 from fuzz import campaign, comparison, programs, trials
 from harness.table import JOBS
 
+pytestmark = [pytest.mark.by_horovod, pytest.mark.under_gloo, pytest.mark.splits]
+
 SEEDS = 48
 
 

@@ -71,7 +71,9 @@ def test_adding_to_a_sum(sharded, options):
     """After allreduce_grads, after a step with no zeroing, and beside another model's pass."""
 
     def scenario(side):
-        net, other = side.start(mlp()), side.start(mlp(), 1)
+        net, other = side.start(mlp()), mlp()
+        mx.random.seed(1)  # no Trainer holds the other model, so it must be alike on all ranks
+        other.initialize()
         for parameter in parameters(net).values():
             parameter.grad_req = "add"
         trainer, found = side.trainer(net, "sgd"), {}

@@ -245,12 +245,14 @@ def test_a_forked_child_changes_nothing_and_sees_the_states_as_they_were(kv, fol
     child, (wait, go) = None, os.pipe()
     if kv.rank == 1:
         trainer.save_states(folder / "parent")
+        kept = net[0].weight.grad()
         child = os.fork()
     if child == 0:
         try:
             os.read(wait, 1)
-            with pytest.warns(UserWarning, match="A forked process reads a gradient"):
-                net[0].weight.grad()[:] = 1e9
+            with pytest.raises(RuntimeError, match="A forked process reads a gradient"):
+                net[0].weight.grad()
+            kept[:] = 1e9
             trainer.save_states(folder / "child")
             mx.nd.waitall()
         finally:
@@ -308,7 +310,8 @@ def test_late_parameters_open_no_files(kv, trainer_each):
         for number, head in enumerate([*heads, *heads]):
             side.train(head, trainers[number % len(trainers)], [number], ignore_stale_grad=True)
         assert side.alone or all(map(shared_keys, trainers))
-        assert len(segments()) <= before + kv.num_workers
+        # A rank's segment may fill up, and the first step of all makes the ranks' board.
+        assert len(segments()) <= before + kv.num_workers + 1
         return weights(heads)
 
     compare(kv, scenario)

@@ -2,6 +2,8 @@
 
 import warnings
 
+import threading
+
 import mxnet as mx
 import numpy as np
 import pytest
@@ -119,8 +121,9 @@ def test_other_uses_of_norms_are_refused(kv):
 class Own(mx.optimizer.Optimizer):
     """Plain SGD, unless it takes a tensor's norm, or counts its calls."""
 
-    def __init__(self, normalises=False, decays=False):
+    def __init__(self, normalises=False, decays=False, holds=None):
         super().__init__(learning_rate=0.01)
+        self.held = holds
         self.normalises, self.decays, self.calls = normalises, decays, 0
 
     def update_multi_precision(self, index, weight, grad, state):
@@ -155,6 +158,8 @@ def with_replaced_update():
         ("pipeline", with_replaced_update, "has replaced update"),
         ("tensor", lambda: Own(normalises=True), "one element depends on the others"),
         ("tensor", with_replaced_update, "has replaced update"),
+        ("tensor", lambda: Own(normalises=True, holds=threading.Lock()), "one element depends"),
+        ("tensor", lambda: Own(holds=(n for n in range(3))), "work under copy.deepcopy"),
     ],
 )
 def test_an_optimizer_that_needs_the_rest_of_the_model_is_refused(kv, how, make, error):
@@ -169,7 +174,7 @@ def test_an_optimizer_that_needs_the_rest_of_the_model_is_refused(kv, how, make,
     ("how", "make"),
     [
         ("pipeline", lambda: Own(normalises=True)),
-        ("tensor", lambda: Own(decays=True)),
+        ("tensor", lambda: Own(decays=True, holds=threading.Lock())),
         ("tensor", lambda: mx.optimizer.Nadam(epsilon=0.1)),
     ],
 )
