@@ -22,6 +22,7 @@ from kvstore_hvd.optim import settings
 from kvstore_hvd.optim.state import Shard
 from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.plans.boxes import Box
+from kvstore_hvd.randomness import held
 from kvstore_hvd.training.sampler import saved_form, worker_seeds
 
 
@@ -59,6 +60,9 @@ def capture(training: TrainingState, extra: object) -> tuple[dict[str, Any], dic
     if training.learners:
         state = trees.encode(randomness.capture(training.gpus()), parts.numbered(f"random/{rank}"))
         description["random"] = [{"layout": training.layout(), "state": state}]
+        if generators := held.held_by(training.blocks()):
+            states = {path: held.state_of(generator) for path, generator in generators.items()}
+            description["random"][0]["held"] = trees.encode(states, parts.numbered(f"held/{rank}"))
     if rank == 0:
         description |= {
             "mxnet": mx.__version__,

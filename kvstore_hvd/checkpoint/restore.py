@@ -33,6 +33,7 @@ from kvstore_hvd.params.placement import placement_of, set_whole_shape
 from kvstore_hvd.params.rows import with_all_rows
 from kvstore_hvd.plans.layout import Span
 from kvstore_hvd.plans.row_shards import Region
+from kvstore_hvd.randomness import held
 from kvstore_hvd.training.positions import Position
 from kvstore_hvd.training.sampler import (
     DistributedSampler,
@@ -283,6 +284,12 @@ class LoadPlan:
             randomness.restore(state, training.gpus())
         else:
             randomness.branch(sum(learner.optimizer.num_update for learner in training.learners))
+        # A rank that is new keeps what the script has given it, lest two ranks draw alike.
+        if group.rank < len(saved) and "held" in saved[group.rank]:
+            states = trees.decode(saved[group.rank]["held"], self._whole_array)
+            for path, generator in held.held_by(training.blocks()).items():
+                if path in states:
+                    held.set_state(generator, states[path])
 
     def _state(self, tree: object, parameter: Parameter, span: Span | None) -> Any:
         box = placement_of(parameter).box

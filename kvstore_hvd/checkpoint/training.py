@@ -66,6 +66,9 @@ class TrainingState:
         self.learners += [TrainerLearner(p, one, self._names) for p, one in trainers.items()]
         self.group = self._choose_group(kvstore)
 
+    def blocks(self) -> dict[str, Block]:
+        return {prefix: net for prefix, net in self.nets.items() if isinstance(net, Block)}
+
     def gpus(self) -> list[Context]:
         arrays = [array for p in self.parameters.values() for array in mxcompat.data_of(p)]
         contexts = {array.context for array in arrays if devices.is_gpu(array.context)}

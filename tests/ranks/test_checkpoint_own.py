@@ -399,3 +399,20 @@ def test_a_multiplier_that_training_has_changed(kv, folder, recwarn):
         assert Side(kv).train(*state, 1)
         assert state[0][0].weight.lr_mult == 0.5
     assert not [warning for warning in recwarn if "settings" in str(warning.message)]
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_generator_that_a_block_holds_goes_on(kv, folder, make):
+    def build():
+        side = Side(kv)
+        net = side.start(mlp())
+        net[1].noise = make(kv.rank)
+        return side, net, side.trainer(net)
+
+    side, net, trainer = build()
+    side.train(net, trainer, 1)
+    first = net[1].noise.random()
+    checkpoint.save(folder / "run", net, trainer)
+    _, resumed, trainer = build()
+    checkpoint.load(folder / "run", resumed, trainer)
+    assert first != resumed[1].noise.random() == net[1].noise.random()

@@ -1,8 +1,7 @@
 """Updates that depend on more than a rank's own part: by tensors' norms, or by an overflow."""
 
-import warnings
-
 import threading
+import warnings
 
 import mxnet as mx
 import numpy as np
