@@ -97,5 +97,7 @@ def assert_parts_close(model, reference, read, tolerance=2e-5):
     for name, parameter in parameters(model).items():
         if read == "data" or parameter.grad_req != "null":
             found, whole = (getattr(p, read)().asnumpy() for p in (parameter, wholes[name]))
-            expected = own_part(parameter, whole)
+            # A sharded table's `data()` stands for all of its rows.
+            is_whole = read == "data" and isinstance(placement_of(parameter).box, RowShard)
+            expected = whole if is_whole else own_part(parameter, whole)
             assert_near(found, expected, tolerance, name)

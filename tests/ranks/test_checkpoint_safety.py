@@ -12,6 +12,7 @@ import mxnet as mx
 import pytest
 from kit import Side, assert_close, mlp, weights
 
+import kvstore_hvd
 from kvstore_hvd import Pipeline, checkpoint, files
 from kvstore_hvd.checkpoint.export import export
 from kvstore_hvd.files import write_atomically
@@ -239,6 +240,8 @@ def test_a_damaged_manifest_counts_as_a_checkpoint_and_is_replaced(net, folder, 
 def test_another_trainers_checkpoint_is_refused(kv, folder, names_its_parameters):
     side = Side(kv)
     net = side.start(mlp())
+    net(side.batch(0)[0])
+    kvstore_hvd.broadcast_parameters(net, kv)  # no Trainer holds the last layer
     first, second = side.trainer(net[0]), side.trainer(net[1], settings={"learning_rate": 0.5})
     for trainer in (first, second):
         side.train(net, trainer, 1)

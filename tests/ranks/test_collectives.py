@@ -1,3 +1,4 @@
+import contextlib
 import socket
 
 import mxnet as mx
@@ -131,7 +132,9 @@ def test_reducescatter(kv, any_size, numpy_mode, count, op):
     assert_allclose(found.asnumpy(), expected, 1e-6)
     # Gloo's own would cut a connection's buffer to 4,608 bytes, and slow all that follows.
     for connection in psutil.Process().net_connections("tcp"):
-        with socket.fromfd(connection.fd, connection.family, connection.type) as twin:
+        facts = connection.fd, connection.family, connection.type
+        # The watchdog's connections are brief, and one may have closed since it was listed.
+        with contextlib.suppress(OSError), socket.fromfd(*facts) as twin:
             assert twin.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) > 8192
 
 

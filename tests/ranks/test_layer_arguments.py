@@ -4,7 +4,6 @@ import copy
 import pickle
 import subprocess
 import sys
-import warnings
 
 import mxnet as mx
 import numpy as np
@@ -204,24 +203,16 @@ def test_allgather_sums_the_gradients_of_each_row(kv, numpy_mode, first_rank):
 
 
 @pytest.mark.parametrize("name", ["allreduce", "allgather", "reducescatter", "alltoall"])
-def test_a_keyless_collective_warns_once_if_it_drops_a_gradient(kv, name):
+def test_a_keyless_collective_refuses_to_drop_a_gradient(kv, name):
     collective, x = getattr(kv, name), array(normal(6, 4))
     net = started(gluon.nn.Dense(2))
     net.hybridize()
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always")
-        with mx.autograd.record():
-            y = net(x)
-            for constant in (x, x * 2, y.detach(), y.astype("int32")):
-                collective(constant)
-        collective(y)
-        assert not [one for one in told if "gradient" in str(one.message)]
-        with mx.autograd.record():
+    with mx.autograd.record():
+        y = net(x)
+        for constant in (x, x * 2, y.detach(), y.astype("int32")):
+            collective(constant)
+        with pytest.raises(ValueError, match=rf"No gradient can flow back through kv.{name}\(\)"):
             collective(y)
-            collective(y)
-    (warning,) = (one for one in told if "gradient" in str(one.message))
-    assert f"kv.{name}()" in str(warning.message)
-    assert warning.filename == __file__
 
 
 def pickled(value):
@@ -260,4 +251,3 @@ with mx.autograd.train_mode():
         command = [sys.executable, "-c", script]
         done = subprocess.run(command, input=pickle.dumps(norm), capture_output=True, timeout=80)
         assert done.stdout.strip() == b"[[-1.0], [1.0]]", done.stderr
-        assert b"in this process alone" in done.stderr
