@@ -110,7 +110,7 @@ class History:
         self.watched: weakref.WeakKeyDictionary[Any, Callable[[Any], FreshFlags]]
         self.watched = weakref.WeakKeyDictionary()
         self.passes = 0
-        self.passes_since_sum = 0  # by any Trainer
+        self.passes_since_sum = 0  # by any Trainer; only those that write a gradient of ours
         self.traced = False  # whether the last pass's gradients were looked up
         self.has_sums = False  # whether a sum may be waiting for its update, or for more terms
         self.has_frozen_input = False  # among the inputs of the next pass
@@ -140,6 +140,10 @@ class History:
             for g in gradients:
                 if g.summed_at == self.passes or (g.fresh and not g.pending):
                     g.series, g.later_passes = last, 0
+        if not any(g.fresh for g in gradients):
+            self.passes_since_sum = 0
+        if written:
+            self.passes_since_sum += 1
         # The series that this pass continues are one from here on.
         continued, merged = {g.series for g in written if not g.adds}, Series()
         for g in gradients:
@@ -155,7 +159,8 @@ class History:
             self._trace([ctypes.c_void_p(head) for head in heads])
         self.traced, self.has_frozen_input, self.has_open_pass = tracing, False, False
         self.passes += 1
-        self.passes_since_sum += 1
+        if not tracing:  # no gradient was waiting, so no earlier pass matters
+            self.passes_since_sum = 1
 
     def before_writing(self, gradients: Sequence[Gradient]) -> None:
         # Beside a frozen weight, oneDNN marks a bias's gradient as fresh but leaves it as it is.
@@ -198,6 +203,7 @@ def check_ages(label: str, found: Mapping[int, tuple[float, float]]) -> None:
     rank's `passes_since_sum`."""
     counts = {rank: int(count) for rank, (_, count) in found.items()}
     if len(set(counts.values())) > 1 and any(age for age, _ in found.values()):
+        history.passes_since_sum = 0  # the script may go on with another batch
         made = ", ".join(f"{count} on rank {rank}" for rank, count in counts.items())
         raise RuntimeError(
             f"Some rank's gradient of '{label}' is from a batch that it has dropped, and the ranks "
