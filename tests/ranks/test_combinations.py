@@ -207,7 +207,7 @@ def check(features, mesh, compression, schedule):
     start = untrained.train()
     if "Module" not in features:
         own = parameters(ours.model)
-        found = {name: one.data().asnumpy() for name, one in own.items()}
+        found = {name: one.list_data()[0].asnumpy() for name, one in own.items()}
         expected, start = (
             {n: own_part(p, parameters(run.model)[n].data().asnumpy()) for n, p in own.items()}
             for run in (oracle, untrained)
