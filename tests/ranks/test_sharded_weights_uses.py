@@ -14,6 +14,7 @@ from kit import (
     assert_near,
     compare,
     mlp,
+    only_mxnet_1,
     parameter,
     parameters,
     sequence,
@@ -111,7 +112,10 @@ def test_side_outputs_and_state_of_a_blocks_own(kv):
 @pytest.mark.parametrize("kind", ["fused", "cell"])
 def test_recurrent_layers(kv, kind):
     def make():
-        return (gluon.rnn.LSTM if kind == "fused" else gluon.rnn.GRUCell)(6, input_size=5)
+        layer = (gluon.rnn.LSTM if kind == "fused" else gluon.rnn.GRUCell)(6, input_size=5)
+        for one in parameters(layer).values():
+            one.init = mx.init.Uniform()  # Xavier refuses MXNet 2.0's one flat parameter
+        return layer
 
     def run(side, net, trainer):
         for step in range(2):
@@ -161,6 +165,7 @@ def test_freezing_between_the_passes_of_two_models(kv, hybridized):
     compare(kv, scenario)
 
 
+@only_mxnet_1  # 2.0's sin has no second derivative
 def test_a_penalty_on_the_gradient_of_the_input(kv):
     def scenario(side):
         net = nn.Sequential()
@@ -181,11 +186,14 @@ def test_a_penalty_on_the_gradient_of_the_input(kv):
 
 def test_an_operator_whose_shape_depends_on_values(kv):
     class Positive(nn.HybridBlock):
-        def forward(self, x):
-            return x[x[:, 0] > -9] if MXNET_2 else super().forward(x)
+        if MXNET_2:
 
-        def hybrid_forward(self, F, x):
-            return F.contrib.boolean_mask(x, F.slice_axis(x, 1, 0, 1).reshape(-1) > -9)
+            def forward(self, x):
+                return x[x[:, 0] > -9]
+        else:
+
+            def hybrid_forward(self, F, x):
+                return F.contrib.boolean_mask(x, F.slice_axis(x, 1, 0, 1).reshape(-1) > -9)
 
     def make():
         net = sequence(nn.Dense(2100, in_units=5), nn.Dense(2100, in_units=2100), Positive())
