@@ -5,7 +5,7 @@ import ctypes
 import mxnet as mx
 import numpy as np
 import pytest
-from kit import array, both_modes, compare, mlp, parameters, sequence, weights
+from kit import Side, array, both_modes, compare, mlp, parameters, sequence, weights
 from mxnet import gluon
 from mxnet.gluon import nn
 
@@ -136,6 +136,35 @@ def test_a_dropped_batch_after_separate_heads(kv, later):
             net.backward(side, step + 1, range(3))
             net.backward(side, step + 2, later)
             trainer.step(sum(side.sizes))
+        return weights(net)
+
+    compare(kv, scenario)
+
+
+@pytest.mark.ranks(2, 3)
+def test_a_branch_in_a_batch_that_one_rank_alone_has_dropped_is_refused(kv):
+    side = Side(kv)
+    net = side.start(Branches())
+    trainer = side.trainer(net, "sgd")
+    net.backward(side, 0, range(3))
+    trainer.step(sum(side.sizes))
+    before = weights(net)
+    net.backward(side, 1, range(3))
+    if kv.rank == 0:
+        net.backward(side, 2, ())
+    with pytest.raises(RuntimeError, match=r"2 on rank 0, 1 on rank 1.*same number of passes"):
+        trainer.step(sum(side.sizes))
+    np.testing.assert_equal(weights(net), before)
+
+
+def test_an_extra_pass_on_one_rank_is_overwritten(kv):
+    def scenario(side):
+        net = side.start(Branches())
+        trainer = side.trainer(net, "sgd")
+        if 0 in side.ranks:
+            net.backward(side, 0, [0])
+        net.backward(side, 1, ())
+        trainer.step(sum(side.sizes))
         return weights(net)
 
     compare(kv, scenario)
