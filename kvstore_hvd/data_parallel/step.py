@@ -111,16 +111,17 @@ def follow(replica: Replica, outcome: handshake.Outcome) -> bool:
 def sum_before_step(arrays: Sequence[NDArray]) -> None:
     """For a script that is about to use the sums of these gradients, and may not have asked for
     them. The newest Trainer or Module that trains one of them sums all its own."""
+    replicas = [one for one in history.watched if isinstance(one, Replica)]
+    for replica in replicas:  # a rank that has made no pass has not yet seen any new arrays
+        replica.gradients.refresh()
     wanted, owners = set(history.find(arrays)), []
     for gradient in wanted:
         if gradient.marked is None:  # a Module tells which ones it has only in its update
             gradient.fresh = True
-    for replica in reversed(list(history.watched)):
-        if wanted and isinstance(replica, Replica):
-            held = wanted & {g for param in replica.params for g in param.state.gradients}
-            if held:
-                owners.append(replica)
-                wanted -= held
+    for replica in reversed(replicas):
+        if held := wanted & {g for param in replica.params for g in param.state.gradients}:
+            owners.append(replica)
+            wanted -= held
     for replica in reversed(owners):
         # Under the name of a parameter server's store, a script expects its own gradients.
         is_shared = replica.group.size > 1 and "dist" not in replica.setup.store_type

@@ -167,3 +167,19 @@ def test_gradients_after_a_step_by_reduce_scatter(first_look, monkeypatch):
             scenario(Side(kv, sharded=True))
     else:
         compare(kv, scenario, sharded=True)
+
+
+@both_functions
+def test_a_rank_without_samples_takes_part_with_new_gradient_arrays(kv, clip):
+    side = Side(kv)
+    net = side.start(mlp())
+    trainer = side.trainer(net, "sgd")
+    side.train(net, trainer, 1)
+    for parameter in parameters(net).values():
+        parameter.grad_req = "add"
+    if kv.rank:
+        side.backward(net, 1)
+    norms = kv.allgather_object(float(clip(net, 0.5)))
+    trainer.step(1, ignore_stale_grad=True)
+    assert norms[0] > 0.5
+    assert len(set(norms)) == 1
