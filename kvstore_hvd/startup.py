@@ -35,10 +35,10 @@ from kvstore_hvd.training import estimator, loading, metric_records, module_fit,
 def at_import() -> None:
     registry.register()
     adamw.register()
-    pickling.register()
+    pickling.register()  # of a Group, which a pickled sliced layer holds
     # A Module takes its operators when it is bound, and a hybridized block at its first call.
     embedding.replace_backward()
-    randomness.install()
+    randomness.install()  # to see the script's seeds
     clipping.install()
     parameter_hooks.watch()
     trainer_hooks.watch()
@@ -47,7 +47,7 @@ def at_import() -> None:
         _with_first(importlib.import_module("mxnet.module").BaseModule, _for_a_module)
     if launcher.is_rank():
         launcher.keep_lines_whole()
-        orphans.shell()
+        orphans.shell()  # only notes horovodrun's shell, which may soon be gone
         _for_a_rank()
     store_opening.listen(_for_a_store)
     job_ending.listen(lambda _: background.finish())

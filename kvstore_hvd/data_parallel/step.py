@@ -168,7 +168,8 @@ class _Step:
         return self.accept(outcome)
 
     def sum(self, header: Header) -> None:
-        """Queues the sums that are not there yet, and sets the optimizer's scale."""
+        """Queues the sums that are not there yet, and sets the optimizer's scale. In shared memory
+        the dense sums are only noted here, and `update` does them in its own pass."""
         replica, gradients, size = self._replica, self._replica.gradients, self._replica.group.size
         if header.all_new == size:
             new, summed = gradients.all_are(GradientState.NEW)

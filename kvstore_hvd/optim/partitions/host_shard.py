@@ -21,7 +21,8 @@ from kvstore_hvd.reduce.host_gradients import HostGradients
 
 class HostShard(Replicated):
     """For compiled rules. Where the gradients are shared too, a rank sums and updates its part in
-    one pass. Any one rank can still read the whole state, so to a script this is replicated."""
+    one pass. Any one rank can still read the whole state, so to a script this is replicated.
+    `plan` and `apply` are `Replicated`'s."""
 
     def __init__(self, state: OptimizerState, gradients: HostGradients, one_host: bool) -> None:
         super().__init__(state)
