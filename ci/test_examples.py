@@ -32,6 +32,7 @@ def losses(ranks, name, *flags, cwd=ROOT):
     return [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
 
 
+@pytest.mark.once
 def test_word_embeddings_learn_as_in_one_process():
     alone, together = (losses(ranks, "word_embeddings", "--steps", 200) for ranks in (1, 3))
     assert alone[1] < alone[0]

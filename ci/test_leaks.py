@@ -1,7 +1,9 @@
 """A short form of `make soak`."""
 
+import pytest
 from harness.launch import launch
 
 
+@pytest.mark.once
 def test_steps_and_trainers_leave_no_memory_behind():
     launch(2, "tests/jobs/soak.py", 1000, 90).check()

@@ -169,7 +169,7 @@ def test_gloo_under_mpirun_is_refused():
 
 DRAWS = """
 import mxnet as mx, numpy as np
-from kit import assert_close, assert_identical, weights
+from kit import array, assert_close, assert_identical, weights
 from mxnet import autograd, gluon
 def draw():
     return tuple(mx.nd.random.uniform(shape=4).asnumpy())
@@ -184,7 +184,7 @@ def model(init=None):
     return net
 def started(net, rows=1):
     with autograd.record() if rows > 1 else autograd.pause():
-        net(mx.nd.ones((rows, 3)))
+        net(array(np.ones((rows, 3))))
     return weights(net)
 """
 SEEDING = {

@@ -17,7 +17,7 @@ from mxnet import gluon
 import kvstore_hvd
 from fuzz.networks import WORDS, Network, own_rows, samples, squared_error
 from fuzz.trainers import make_trainer, optimizer_state
-from kvstore_hvd import checkpoint, job, nn
+from kvstore_hvd import checkpoint, devices, job, nn
 
 SLICED_AXES = {"middle.0.0.weight": 0, "middle.0.0.bias": 0, "middle.0.1.weight": 1}
 MAX_NORM = 1.5
@@ -583,20 +583,25 @@ class Interpreter:
             parameter = self.parameters[name]
             if parameter.grad_req != "write" or name in self.fresh:
                 continue
-            if self.has_shards or self.is_sparse(name):
+            if self.is_sparse(name):
                 parameter.zero_grad()
             else:  # MXNet 2.0's method refuses its own arrays
                 for gradient in parameter.list_grad():
                     gradient[:] = 0
         self.views = {}
-        if not self.kv or self.twin == "unstopped":
+        # A save gives a GPU's generator a new seed, so there the run that goes on saves too.
+        goes_on = self.twin == "unstopped"
+        if not self.kv or (goes_on and not devices.is_gpu(mx.current_context())):
             return
 
         def everything():
             trainers = [training.trainer for training in self.trainings]
-            return self.folder / "stopped", self.whole, trainers
+            return self.folder / ("went on" if goes_on else "stopped"), self.whole, trainers
 
-        checkpoint.save(*everything(), kvstore=self.all_ranks(), background=background)
+        later = background and not goes_on
+        checkpoint.save(*everything(), kvstore=self.all_ranks(), background=later)
+        if goes_on:
+            return
         self.rebuild()
         mx.random.seed(0)
         checkpoint.load(*everything(), kvstore=self.all_ranks())

@@ -44,8 +44,8 @@ class SharedJob(contextlib.ExitStack):
                 "no:terminal",
                 "--capture=no",
             ),
-            # Before the watchdog ends the job.
-            *("-o", f"faulthandler_timeout={min(self._timeout, 80)}"),
+            # Late, since dumping the stack of a thread that still runs can crash a sound rank.
+            *("-o", f"faulthandler_timeout={min(self._timeout, 170)}"),
         ]
         env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", **row.env}
         self.processes = self.enter_context(

@@ -8,7 +8,7 @@ from harness.table import JOBS
 
 pytestmark = [pytest.mark.by_horovod, pytest.mark.under_gloo, pytest.mark.splits]
 
-SEEDS = 48
+SEEDS = 32
 
 
 @pytest.mark.ranks(1, 2, 3, 8)

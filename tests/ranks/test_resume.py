@@ -179,7 +179,8 @@ def test_the_scripts_seed_reaches_the_workers(kv):
         seed_all(seed)
         sampler = DistributedSampler(42, kv)
         loader = gluon.data.DataLoader(Jittered(True), 4, sampler=sampler, num_workers=1)
-        return next(iter(loader)).asnumpy().tolist()
+        # Python's pool can hang if it is ended while a worker hands over a batch.
+        return [batch.asnumpy().tolist() for batch in loader][0]  # noqa: RUF015
 
     assert first_batch(1) == first_batch(1) != first_batch(2)
 
