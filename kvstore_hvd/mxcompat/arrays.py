@@ -19,6 +19,11 @@ def legacy(array: NDArray) -> NDArray:
     return array.as_nd_ndarray()
 
 
+def unallocated(shape: tuple[int, ...], model: NDArray) -> NDArray:
+    """An array of the type and context of `model`, whose memory is left for its first use."""
+    return NDArray(mx.nd.ndarray._new_alloc_handle(shape, model.context, True, model.dtype))
+
+
 def like(array: NDArray, model: NDArray) -> NDArray:
     """The same memory in the class of `model`."""
     return array.as_np_ndarray() if isinstance(model, mx.np.ndarray) else array.as_nd_ndarray()

@@ -16,16 +16,22 @@ struct Chunk {
   Device device;
 };
 
-// oneDNN's description of a chunk's memory must not outlive that memory, and MXNet has no call that
-// drops one of the plain layout. Its place depends on the build, but the members after it do not:
+// The place of the later members depends on the build, but their order does not:
 //
 //     description (2 words) | engine's variable | flags | an empty vector (3 words) | the device
-inline std::shared_ptr<void>& layout_description(Chunk& chunk) {
+inline uint64_t* flags_of(Chunk& chunk) {
   uint64_t* const words = reinterpret_cast<uint64_t*>(&chunk);
   for (uint64_t* word = words + 12; word < words + 32; ++word) {
-    if (*word == words[2] && !(word[-1] | word[-2] | word[-3]) && word[-5]) {
-      return *reinterpret_cast<std::shared_ptr<void>*>(word - 7);
-    }
+    if (*word == words[2] && !(word[-1] | word[-2] | word[-3]) && word[-5]) return word - 4;
   }
   throw std::runtime_error("kvstore_hvd does not know this build of MXNet.");
+}
+
+// While this is set, MXNet allocates the chunk's memory when that is first used.
+inline bool& delays_allocation(Chunk& chunk) { return reinterpret_cast<bool*>(flags_of(chunk))[1]; }
+
+// oneDNN's description of a chunk's memory must not outlive that memory, and MXNet has no call that
+// drops one of the plain layout.
+inline std::shared_ptr<void>& layout_description(Chunk& chunk) {
+  return *reinterpret_cast<std::shared_ptr<void>*>(flags_of(chunk) - 3);
 }

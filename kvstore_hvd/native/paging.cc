@@ -27,16 +27,14 @@ struct Bytes {
 
 class Tensor {
  public:
-  // `array` gives its memory to `empty`, which has none, and which then frees it. `spans` has a start and a
-  // stop for each rank.
-  Tensor(std::shared_ptr<Room> room, Handle array, Handle empty, Handle changes, Geometry geometry,
+  // `array` has no memory yet, and gets none from MXNet. `spans` has a start and a stop for each rank.
+  Tensor(std::shared_ptr<Room> room, Handle array, Handle changes, Geometry geometry,
          const int64_t* spans, int rank, int size)
       : geometry(geometry), bytes(geometry.outer * geometry.length * geometry.slice_bytes),
         room_(std::move(room)), spans_(spans, spans + 2 * size), rank_(rank) {
     engine.share(array, &this->array);
     engine.share(changes, &this->changes);
-    Chunk& other = *static_cast<Chunk*>(chunk_of(empty));
-    other.values = std::exchange(chunk().values, nullptr), other.bytes = chunk().bytes;
+    delays_allocation(chunk()) = false;
   }
 
   ~Tensor() {
@@ -67,7 +65,13 @@ class Tensor {
     if (engine.to_plain_layout) layout_description(chunk()).reset();
     chunk().values = nullptr, is_watched = false;
     if (lender_) engine.release(std::exchange(lender_, nullptr));
+    if (std::exchange(is_travelling_, false)) room_->note_transfer(-1);
     room_->give_back(block_, bytes);
+  }
+
+  // Until it drops its memory, Horovod has it.
+  void note_sending() {
+    if (chunk().values && !std::exchange(is_travelling_, true)) room_->note_transfer(1);
   }
 
   char* plain_values() const {
@@ -118,6 +122,7 @@ class Tensor {
   Pool::Block block_;
   Handle lender_ = nullptr;
   uint64_t checksum_ = 0;
+  bool is_travelling_ = false;
 };
 
 // One rank's shards of several tensors, end to end. Each starts at a multiple of 8 bytes.
@@ -182,7 +187,7 @@ struct SumInto {
 };
 
 // Mirrored in paging.py.
-enum Action { kLoad, kNoteValues, kWatch, kWriteBack, kFree, kSum };
+enum Action { kLoad, kNoteValues, kWatch, kWriteBack, kFree, kSum, kSend };
 
 struct Entry {
   void* tensor;
@@ -226,7 +231,9 @@ class Paging : public Operands {
     for (const Item& item : items_) {
       Tensor& tensor = *item.tensor;
       const bool is_due = action_ == kWatch ? !tensor.is_watched : tensor.is_watched;
-      if (action_ == kWriteBack || action_ == kFree) {
+      if (action_ == kSend) {
+        tensor.note_sending();
+      } else if (action_ == kWriteBack || action_ == kFree) {
         write_back(item);
       } else if (is_due && tensor.on_host()) {
         tensor.note_values();
@@ -399,10 +406,10 @@ extern "C" void kvstore_hvd_take_peak(void* room, int64_t* peak) {
   *peak = room_at(room)->take_peak();
 }
 
-extern "C" void kvstore_hvd_make_tensor(void* room, Handle array, Handle empty, Handle changes,
+extern "C" void kvstore_hvd_make_tensor(void* room, Handle array, Handle changes,
                                         const void* geometry, const int64_t* spans, int rank,
                                         int size, void** tensor) {
-  *tensor = new auto(std::make_shared<Tensor>(room_at(room), array, empty, changes,
+  *tensor = new auto(std::make_shared<Tensor>(room_at(room), array, changes,
                                               *static_cast<const Geometry*>(geometry), spans, rank,
                                               size));
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import enum
 import math
@@ -10,11 +9,11 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import mxnet as mx
 import numpy as np
 from mxnet.base import check_call
 from mxnet.ndarray import NDArray
 
+from kvstore_hvd.mxcompat.arrays import unallocated
 from kvstore_hvd.native.library import library
 from kvstore_hvd.plans.boxes import Shape, shard_axis
 from kvstore_hvd.plans.layout import even_spans
@@ -29,6 +28,7 @@ class Action(enum.IntEnum):
     WRITE_BACK = 3  # if the script has changed it, copies this rank's part into the shard
     FREE = 4  # the same, and then drops the memory
     SUM = 5  # on a board, sums the ranks' gradients into their shards, and drops the memory
+    SEND = 6  # Horovod is about to sum it, so the engine may be idle although memory will come free
 
 
 class Lane(NamedTuple):
@@ -78,7 +78,7 @@ class PagedArray:
         self, room: Room, shape: Shape, shard: NDArray, changes: NDArray, lane: Lane
     ) -> None:
         """`changes` is one int64, to which each write of the script's adds a checksum."""
-        self.array = mx.nd.empty(shape, shard.context, shard.dtype)
+        self.array = unallocated(shape, shard)
         self.pointer, axis = ctypes.c_void_p(), shard_axis(shape, lane.size)
         # As three axes, of which the ranks divide the second. If they cannot, each keeps all of it.
         if axis is None:
@@ -91,10 +91,8 @@ class PagedArray:
         self.own_shape = outer, self.own_span[1] - self.own_span[0], inner
         self.is_divided, self.is_one_run = axis is not None, outer == 1
         self.bytes = math.prod(shape) * width
-        with contextlib.nullcontext() if mx.is_np_shape() else mx.np_shape(True):
-            empty = mx.nd.empty((0,), shard.context)
         library().kvstore_hvd_make_tensor(
-            *(room.pointer, self.array.handle, empty.handle, changes.handle),
+            *(room.pointer, self.array.handle, changes.handle),
             (ctypes.c_int64 * 4)(outer, length, inner * width, width),
             (ctypes.c_int64 * (2 * lane.size))(*(end for span in spans for end in span)),
             *(lane.rank, lane.size, ctypes.byref(self.pointer)),

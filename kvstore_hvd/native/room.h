@@ -29,9 +29,10 @@ class Room : public std::enable_shared_from_this<Room> {
     int naps = 0;
     while (used_ > share && !is_idle_) {
       // The engine's calm means nothing while its work is still being queued, or while a sum that
-      // will free memory makes progress.
+      // will free memory makes progress. Horovod shows none, so its sums get longer.
       naps = queuing_thread_ && is_asleep(queuing_thread_) ? naps + 1 : 0;
-      const bool is_summing = sums_ && now() - last_progress_ < 0.1;
+      const double calm = now() - last_progress_;
+      const bool is_summing = (sums_ && calm < 0.1) || (transfers_ && calm < 2);
       is_asking_ = (!queuing_thread_ || naps > 3) && !is_summing;
       if (is_asking_ && !is_probing_) {
         is_probing_ = true;
@@ -40,7 +41,8 @@ class Room : public std::enable_shared_from_this<Room> {
       changed_.wait_for(guard, std::chrono::milliseconds(2));
     }
     is_idle_ = is_asking_ = false;
-    limit_ = 2 * share + kLeastShare;
+    // The pool keeps enough for the largest weight and its gradient, beside a few smaller ones.
+    limit_ = std::max(limit_, 2 * share + std::min(share, 4 * kLeastShare));
   }
 
   Pool::Block take(int64_t bytes, bool on_host) {
@@ -67,6 +69,12 @@ class Room : public std::enable_shared_from_this<Room> {
   void note_sum(int change) {
     const std::lock_guard<std::mutex> guard(lock_);
     sums_ += change, last_progress_ = now(), is_idle_ = is_asking_ = false;
+  }
+
+  // Called with 1 as a gradient goes to Horovod, and with -1 once it is summed.
+  void note_transfer(int change) {
+    const std::lock_guard<std::mutex> guard(lock_);
+    transfers_ += change, last_progress_ = now(), is_idle_ = is_asking_ = false;
   }
 
   // The most bytes that have been in use since the last call.
@@ -114,7 +122,7 @@ class Room : public std::enable_shared_from_this<Room> {
   std::condition_variable changed_;
   Pool pool_;
   int64_t used_ = 0, peak_ = 0, limit_ = 0;
-  int queuing_thread_ = 0, sums_ = 0;
+  int queuing_thread_ = 0, sums_ = 0, transfers_ = 0;
   double last_progress_ = 0;
   bool is_asking_ = false, is_probing_ = false, is_idle_ = false;
 };

@@ -17,7 +17,8 @@ from mxnet import gluon
 import kvstore_hvd
 from fuzz.networks import WORDS, Network, own_rows, samples, squared_error
 from fuzz.trainers import make_trainer, optimizer_state
-from kvstore_hvd import checkpoint, devices, job, nn
+from kvstore_hvd import checkpoint, job, nn
+from kvstore_hvd.devices import is_gpu
 
 SLICED_AXES = {"middle.0.0.weight": 0, "middle.0.0.bias": 0, "middle.0.1.weight": 1}
 MAX_NORM = 1.5
@@ -591,7 +592,7 @@ class Interpreter:
         self.views = {}
         # A save gives a GPU's generator a new seed, so there the run that goes on saves too.
         goes_on = self.twin == "unstopped"
-        if not self.kv or (goes_on and not devices.is_gpu(mx.current_context())):
+        if not self.kv or (goes_on and not is_gpu(mx.current_context())):
             return
 
         def everything():

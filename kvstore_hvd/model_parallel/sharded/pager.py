@@ -8,6 +8,7 @@ rank loads all that any has asked for, and frees at once what it does not need.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
 import threading
 import weakref
@@ -51,6 +52,7 @@ class Pager:
         self._last_read: Whole | None = None
         self._summing: list[tuple[list[Whole], list[Whole]]] = []  # each run, and its gradients
         self._adding: set[Whole] = set()
+        self._has_trimmed = False
         self._trace: NDArray | None = None  # of the last backward pass
         handshake.offer(group, f"{self.name}.forward", self._serve_forward)
         handshake.offer(group, f"{self.name}.backward", self._serve_backward)
@@ -86,6 +88,10 @@ class Pager:
         if self._trace is not None:
             trace, self._trace = self._trace, None
             self.group.wait(trace, f"the gradients of {self.name}")
+        if not self._has_trimmed:
+            # malloc would keep the memory of the whole tensors that were initialized or loaded.
+            self._has_trimmed = True
+            ctypes.CDLL(None).malloc_trim(0)
         self._used.update(reached)
         wholes = sorted(reached, key=lambda whole: (whole.last_use, whole.number))
         numbers = sorted(whole.number for whole in trained)

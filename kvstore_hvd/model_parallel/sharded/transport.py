@@ -62,6 +62,7 @@ class Transport:
             self._record("gradients", sum(whole.gradient.bytes for whole in wholes))
             self.room.queue(Action.SUM, entries, self._sums, self._scale)
             return
+        self.room.queue(Action.SEND, [Entry(whole.gradient) for whole in wholes])
         for whole, shard, is_added in zip(wholes, shards, adds):
             self._reduce_scatter(whole, shard, is_added)
         self.free_gradients(wholes)
