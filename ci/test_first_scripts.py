@@ -28,6 +28,7 @@ def test_the_readme(tmp_path):
     assert np.array(weights["0"].split(), float) == pytest.approx([1, 1, 1, 1], 0.01)
 
 
+@pytest.mark.once
 def test_the_tutorial_goes_on_where_it_was_stopped(tmp_path):
     def losses(script):
         return re.findall(r"Epoch (\d+): loss (\S+)", on_two_ranks(script, tmp_path))
