@@ -54,10 +54,20 @@ class _Watched:
 _ledger: dict[tuple[Ranks, Hashable], _Entry] = {}
 _watched: weakref.WeakKeyDictionary[object, tuple[_Watched, weakref.ref[object]]]
 _watched = weakref.WeakKeyDictionary()
+# The garbage collector may run between a call of MXNet's and the reading of its result, such as a
+# shape, which a second call would overwrite. So its callbacks only add to this list.
+_dropped: list[_Watched] = []
+
+
+def enter_dropped() -> None:
+    """Puts the arrays of owners that are gone in the ledger, which frees them."""
+    while _dropped:
+        _dropped.pop().enter_in_ledger()
 
 
 def watch(owner: object, ranks: Ranks, key: int, label: str, array: NDArray) -> None:
     """All of `ranks` must call it for their `owner`s, with the same key."""
+    enter_dropped()
     if owner in _watched and _watched[owner][0].ranks == ranks:
         _watched[owner][0].array = array
         return
@@ -65,7 +75,7 @@ def watch(owner: object, ranks: Ranks, key: int, label: str, array: NDArray) -> 
     if len(ranks) > 1:
         watched = _Watched(ranks, (key, array.shape), label, array)
         # weakref.finalize does nothing once its own exit handler has run, which may be before ours.
-        _watched[owner] = watched, weakref.ref(owner, lambda _: watched.enter_in_ledger())
+        _watched[owner] = watched, weakref.ref(owner, lambda _: _dropped.append(watched))
 
 
 def release(owner: object) -> None:
@@ -95,6 +105,7 @@ def fingerprint(array: NDArray) -> int:
 def compare_at_exit(world: Group) -> None:
     for owner in list(_watched):
         release(owner)
+    enter_dropped()
     own = {
         line: (entry.label, entry.trained.asscalar(), entry.final.asscalar())
         for line, entry in list(_ledger.items())
@@ -137,6 +148,7 @@ class DriftCheck:
                 watch(param.state, self._group.ranks, param.key, param.label, param.weight())
 
     def before_update(self, suspected: bool) -> None:
+        enter_dropped()
         self._steps += 1
         gap = 1 + min(self._last // 4, _LONGEST_GAP) if suspected else _LONGEST_GAP
         if self._steps >= max(self._last + gap, 2):

@@ -55,6 +55,7 @@ def _initialize(original: Method, parameter: Parameter) -> None:
     deferred = mxcompat.deferred_init(parameter)
     if not deferred:
         return original(parameter)
+    drift.enter_dropped()  # an earlier model makes room
     state = gluon_param.state_of(parameter)
     had_values = state and state.has_had_values
     if deferred.data is None:

@@ -1,11 +1,13 @@
 """No rank drifts without a word."""
 
 import contextlib
+import ctypes
+import gc
 
 import mxnet as mx
 import numpy as np
 import pytest
-from kit import Side, array, assert_identical, both_modes, compare, mlp, sequence, weights
+from kit import MXNET_2, Side, array, assert_identical, both_modes, compare, mlp, sequence, weights
 from mxnet import gluon
 
 import kvstore_hvd
@@ -179,3 +181,17 @@ def test_a_body_that_no_trainer_holds_and_that_is_set_later(kv):
     net[0].weight.set_data(array(np.full(net[0].weight.shape, 0.1 * kv.rank)))
     with pytest.raises(ValueError, match="No Trainer holds the parameter"):
         side.train(net, trainer, [2, 3, 4])
+
+
+def test_dropping_a_model_does_not_change_what_mxnet_has_just_returned(kv):
+    """MXNet returns a shape in a buffer that its next call overwrites, and the garbage collector
+    may run before Python has read it."""
+    side = Side(kv)
+    net = side.start(mlp())
+    side.train(net, side.trainer(net), 1)
+    probe, rank, sizes = mx.nd.zeros((77, 3)), ctypes.c_int(), ctypes.POINTER(ctypes.c_int)()
+    ask = mx.base._LIB.MXNDArrayGetShape if MXNET_2 else mx.base._LIB.MXNDArrayGetShapeEx
+    ask(probe.handle, ctypes.byref(rank), ctypes.byref(sizes))
+    del net
+    gc.collect()
+    assert sizes[:2] == [77, 3]

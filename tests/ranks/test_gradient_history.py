@@ -141,7 +141,7 @@ def test_a_dropped_batch_after_separate_heads(kv, later):
     compare(kv, scenario)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)  # by Horovod, a sum that one rank has begun would block the next test
 def test_a_branch_in_a_batch_that_one_rank_alone_has_dropped_is_refused(kv):
     side = Side(kv)
     net = side.start(Branches())
