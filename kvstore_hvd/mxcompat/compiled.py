@@ -64,3 +64,9 @@ def parameters_by_use(block: HybridBlock) -> tuple[list[Parameter], list[Paramet
         for source in node["inputs"]
     }
     return parameters, sorted(parameters, key=lambda one: last_use.get(one.var().name, 0))
+
+
+def auxiliary_states(block: HybridBlock) -> set[Parameter]:
+    """Those parameters that the operators of a traced block or a SymbolBlock write to."""
+    names = set(block._cached_graph[1].list_auxiliary_states())
+    return {one for one in block.collect_params().values() if one.var().name in names}

@@ -425,3 +425,16 @@ def test_recomputation_by_a_pipeline_of_one_rank(kv):
         return weights(net)
 
     assert_close(run(True), run(False))
+
+
+@only_mxnet_1
+def test_the_running_statistics_of_a_symbol_block(kv):
+    def make():
+        x = mx.sym.var("data")
+        hidden = mx.sym.BatchNorm(mx.sym.FullyConnected(x, num_hidden=6, name="fc"), name="bn")
+        net = gluon.SymbolBlock(mx.sym.FullyConnected(hidden, num_hidden=1, name="out"), x)
+        for name, one in net.collect_params().items():
+            one.init = mx.init.Uniform() if name.endswith("weight") else mx.init.One()
+        return net
+
+    like_replicated(kv, make, lambda side, net, trainer: side.train(net, trainer, 2))

@@ -66,6 +66,12 @@ def _uses(block: HybridBlock, inputs: tuple[Any, ...]) -> _Uses | None:
     compiled.run_operators_singly(block)
     if not graphs.compiles(block, inputs):
         return None
+    for written in compiled.auxiliary_states(block):
+        if isinstance(written, ShardedParameter):
+            raise ValueError(
+                f"An operator keeps its state in '{written.label}', which cannot be sharded. Make "
+                "that Parameter with differentiable=False, as Gluon's BatchNorm does."
+            )
     orders = compiled.parameters_by_use(block)
     first, last = ([p for p in order if isinstance(p, ShardedParameter)] for order in orders)
     vars(block)[_USES] = _Uses(compiled.graph_of(block), first, last)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 
-from mxnet.gluon import Block
+from mxnet.gluon import Block, SymbolBlock
 
 from kvstore_hvd import hooks, mxcompat
 from kvstore_hvd.comm import handshake
@@ -13,6 +13,8 @@ from kvstore_hvd.model_parallel.block import Model, group_of
 from kvstore_hvd.model_parallel.pipeline.pipeline import stages_of
 from kvstore_hvd.model_parallel.sharded import files, parameter, passes
 from kvstore_hvd.model_parallel.sharded.pager import Pager
+from kvstore_hvd.mxcompat.blocks import descendants
+from kvstore_hvd.mxcompat.compiled import auxiliary_states
 from kvstore_hvd.options import is_naive_engine
 from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.store import Horovod, internals
@@ -38,7 +40,14 @@ def shard_parameters(net: Model, kvstore: Horovod | None) -> None:
     # A Pipeline draws the parameters of all its stages on every rank.
     everyones = stages.names if stages else mxcompat.named_parameters(net)  # type: ignore[arg-type]
     named = {p: name for name, p in reversed(everyones.items())}
-    chosen = sorted(filter(parameter.can_be_sharded, named), key=named.__getitem__)
+    # A SymbolBlock does not mark its running statistics as Gluon's BatchNorm does.
+    blocks = descendants(net).values() if isinstance(net, Block) else ()
+    statistics = {
+        p for one in blocks if isinstance(one, SymbolBlock) for p in auxiliary_states(one)
+    }
+    chosen = sorted(
+        filter(parameter.can_be_sharded, named.keys() - statistics), key=named.__getitem__
+    )
     handshake.meet(group, _CALL, **{"the list of parameters": [named[p] for p in chosen]})
     for one in chosen:
         if mxcompat.has_trainer(one):
