@@ -314,12 +314,16 @@ class Interpreter:
             self.see_gradients()
 
     def clip(self):
-        if self.mesh or self.has_shards:
+        if self.mesh:
             norm = nn.clip_global_norm(self.whole, MAX_NORM)
             self.seen[f"{self.position}: norm"] = np.array(float(norm))
             return
         # Gluon's clip_global_norm takes neither float64 nor sparse gradients.
         names = [name for name in self.defined() if self.program.mesh or not self.is_sparse(name)]
+        if self.has_shards:  # the same ones, and not what an earlier pass has left in others
+            if names:
+                nn.clip_global_norm([self.parameters[name] for name in names], MAX_NORM)
+            return
         norm = clip_by_hand([self.parameters[name].list_grad() for name in names])
         if self.program.mesh:
             self.seen[f"{self.position}: norm"] = np.array(norm)
