@@ -68,6 +68,7 @@ def enter_dropped() -> None:
 def watch(owner: object, ranks: Ranks, key: int, label: str, array: NDArray) -> None:
     """All of `ranks` must call it for their `owner`s, with the same key."""
     enter_dropped()
+    array = array.detach()  # or it would keep its gradient alive
     if owner in _watched and _watched[owner][0].ranks == ranks:
         _watched[owner][0].array = array
         return
