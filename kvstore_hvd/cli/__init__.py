@@ -35,6 +35,9 @@ def main() -> None:
         metavar="NAME",
         help="a store name, such as dist_sync, that shall give the Horovod store; repeatable",
     )
+    runner.add_argument(
+        "--split", action="store_true", help="distribute a script that was written for one process"
+    )
     runner.add_argument("script")
     runner.add_argument("arguments", nargs=argparse.REMAINDER)
 
@@ -58,7 +61,7 @@ def main() -> None:
         # argparse drops a "--" that follows the script's name, but it is the script's.
         start = len(sys.argv) - len(args.arguments)
         start -= sys.argv[start - 1] == "--"
-        run.run(args.script, sys.argv[start:], args.replace)
+        run.run(args.script, sys.argv[start:], args.replace, args.split)
 
 
 def _launch(words: list[str]) -> int:

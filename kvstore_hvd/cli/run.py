@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import runpy
 import sys
 
 
-def run(script: str, arguments: list[str], replaced: list[str]) -> None:
+def run(script: str, arguments: list[str], replaced: list[str], splits: bool) -> None:
     if not os.path.isfile(script):
         sys.exit(f"kvstore-hvd run: there is no file {script!r}. Give the path of a Python script.")
 
@@ -20,7 +21,9 @@ def run(script: str, arguments: list[str], replaced: list[str]) -> None:
             registry.replace(name)
         except ValueError as error:
             sys.exit(f"kvstore-hvd run: {error}")
-    if replaced and registry.job_size() > 1:
+    if splits:
+        importlib.import_module("kvstore_hvd.split").start()
+    elif replaced and registry.job_size() > 1:
         toolkits.watch_imports()
     sys.argv = [script, *arguments]
     sys.path[0] = os.path.dirname(os.path.realpath(script))

@@ -47,26 +47,29 @@ def current() -> Job:
     return running
 
 
-def enter(options: Options, comm: Any = None) -> Group:
-    """Starts the job if need be, and returns the group of `comm`, or of all ranks."""
+def enter(options: Options, comm: Any = None, is_hidden: bool = False) -> Group:
+    """Starts the job if need be, and returns the group of `comm`, or of all ranks that the script
+    knows of. In a job that was started with `is_hidden`, that is this rank alone."""
     global running
     if comm is not None and not (under_mpi() and isinstance(comm, mpi().Intracomm) and comm):
         raise TypeError("comm must be an mpi4py communicator, in a job that MPI launched.")
     if running is None:
-        running = Job(options.timeout or DEFAULT_TIMEOUT, comm, options.shared_memory)
+        running = Job(options.timeout or DEFAULT_TIMEOUT, comm, options.shared_memory, is_hidden)
     if options.timeout and running.watchdog:
         running.watchdog.timeout = options.timeout
         running.watchdog.wind_up()
     running.shares_memory |= options.shared_memory
     if options.log is not None:
         running.collective_log.verbose = options.log
-    return running.world if comm is None else running.groups.of_communicator(comm)
+    return running.visible if comm is None else running.groups.of_communicator(comm)
 
 
 class Job:
     """Brings the job's parts up in order, and takes them down."""
 
-    def __init__(self, timeout: float, comm: Intracomm | None, with_leaders: bool) -> None:
+    def __init__(
+        self, timeout: float, comm: Intracomm | None, with_leaders: bool, is_hidden: bool
+    ) -> None:
         launcher.check_not_inherited()
         events.send("store")
         orphans.watch()
@@ -93,9 +96,13 @@ class Job:
         self.cores.apply(mx.cpu())
         self._messenger_comm = _new_communicator(mpi_ranks)
         self.groups = Groups(self.runtime, self.collective_log, hosts, mpi_ranks, self._messenger)
-        self.world = self.groups.world
+        self.world = self.visible = self.groups.world
+        if is_hidden:
+            self.visible = self.groups.get((self.world.rank,))
+            launcher.hide_ranks()
         if self.world.size > 1:
             self._start_watchdog(timeout, _new_communicator(mpi_ranks))
+        if self.visible.size > 1:
             randomness.start(hvd.rank(), lambda value: self.world.broadcast_object(value, 0))
         self._reports = Reports(hvd.rank())
 

@@ -21,15 +21,22 @@ _SIZES = (
 _RANKS = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID")
 _JOB_NAMES = ("PMIX_NAMESPACE", "HOROVOD_GLOO_RENDEZVOUS_PORT", "PMI_PORT", "SLURM_STEP_ID")
 _OWNER = "KVSTORE_HVD_RANK_PROCESS"
+_are_hidden = False
 
 
 def announced_size() -> tuple[str, int]:
     """The variable that gives the number of ranks, and that number.
 
-    It is 1 without a launcher, and in a child of a rank. If a launcher gives only this rank's
-    number, it is the least that the job can have.
+    It is 1 without a launcher, in a child of a rank, and after `hide_ranks`. If a launcher gives
+    only this rank's number, it is the least that the job can have.
     """
-    return ("", 1) if _parent_rank() else _read_size()
+    return ("", 1) if _are_hidden or _parent_rank() else _read_size()
+
+
+def hide_ranks() -> None:
+    """For a script that is to take itself for the only process."""
+    global _are_hidden
+    _are_hidden = True
 
 
 def is_rank() -> bool:

@@ -111,7 +111,7 @@ def _note_update(one: Metric) -> None:
 
 
 def _has_peers() -> bool:
-    return (job.running.world.size if job.running else launcher.announced_size()[1]) > 1
+    return (job.running.visible.size if job.running else launcher.announced_size()[1]) > 1
 
 
 def _hook(kind: type, keep: Method) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import io
+import itertools
 import os
 import shlex
 import shutil
@@ -24,13 +25,17 @@ from kvstore_hvd.cli.launch import hosts
 _DISCOVERY_SECONDS = 60
 _OWN = argparse.ArgumentParser(
     "kvstore-hvd launch",
-    "%(prog)s [--restarts K] <horovodrun's flags> script.py [ARGUMENT ...]",
+    "%(prog)s -np N [--split] [--restarts K] [horovodrun's flags] script.py [ARGUMENT ...]",
     "Runs horovodrun, passes signals on to the ranks, and leaves no process behind.",
-    "`horovodrun --help` lists its flags.",
+    "-np N gives the number of ranks, and -H HOST:SLOTS,... their hosts. These are flags of "
+    "horovodrun, and `horovodrun --help` lists the others.",
     add_help=False,
     allow_abbrev=False,
 )
 _OWN.add_argument("--help", action="help", help="show this message")
+_OWN.add_argument(
+    "--split", action="store_true", help="distribute a script that was written for one process"
+)
 _OWN.add_argument(
     "--restarts", type=int, default=0, metavar="K", help="start a failed job again, up to K times"
 )
@@ -66,7 +71,8 @@ class CommandLine(NamedTuple):
             sys.exit("kvstore-hvd launch: give the number of ranks, at least 1, as in `-np 2`.")
         if own.restarts < 0:
             sys.exit("kvstore-hvd launch: --restarts must not be negative.")
-        return cls(own.restarts, flags, settings, _runnable(list(words[start:])))
+        command = _runnable(list(words[start:]))
+        return cls(own.restarts, flags, settings, _splitting(command) if own.split else command)
 
     def hosts_now(self) -> dict[str, int]:
         """The ranks that each host gets in the next start. Empty if no flag names any host."""
@@ -151,3 +157,23 @@ def _runnable(command: list[str]) -> list[str]:
     if not shutil.which(command[0]):
         sys.exit(f"kvstore-hvd launch: there is no script or program {command[0]!r}.")
     return command
+
+
+def _splitting(command: list[str]) -> list[str]:
+    """The same Python script, under `run --split`."""
+    python, *rest = command
+    options = list(itertools.takewhile(lambda word: word.startswith("-"), rest))
+    script = rest[len(options) :]
+    if not os.path.basename(python).startswith("python"):
+        python, options, script = sys.executable, [], [shutil.which(python) or python, *rest]
+        with open(script[0], "rb") as file:
+            is_script = b"python" in file.readline(256)
+    else:
+        is_script = bool(script) and os.path.isfile(script[0]) and not {"-m", "-c"} & {*options}
+    if not is_script:
+        sys.exit(
+            "kvstore-hvd launch: --split needs a Python script, as in `--split -np 2 train.py`. In "
+            "a shell script, leave --split out here, and write `kvstore-hvd run --split train.py` "
+            "in place of `python train.py`."
+        )
+    return [python, *options, "-m", "kvstore_hvd", "run", "--split", *script]
