@@ -64,17 +64,24 @@ def feature(when: str) -> Callable[[Feature], Feature]:
             with _register.installing:
                 if is_installed:  # by another thread, meanwhile
                     return
-                outer, _register.when = _register.when, when
-                try:
+                with listed_as(when):
                     install()
-                finally:
-                    _register.when = outer
                 is_installed = True
 
         _register.features.append(install_once)
         return install_once
 
     return declare
+
+
+@contextlib.contextmanager
+def listed_as(when: str) -> Iterator[None]:
+    """Labels the hooks that are made inside. Unlike a feature's, `install_all` leaves them out."""
+    outer, _register.when = _register.when, when
+    try:
+        yield
+    finally:
+        _register.when = outer
 
 
 def install_all() -> None:

@@ -29,9 +29,13 @@ def replace(name: str) -> None:
             f"cannot replace {name!r}: the Horovod store is synchronous. "
             "Have the script use dist_sync, and replace that."
         )
+    add_name(name, "The command's --replace asks for it.")
+
+
+def add_name(name: str, reason: str) -> None:
     _names.add(name)
     mx.kv.KVStoreBase.kv_registry[name] = functools.partial(named, name)
-    hooks.note(f"kv_registry[{name!r}]", "The command's --replace asks for it.")
+    hooks.note(f"kv_registry[{name!r}]", reason)
 
 
 def named(name: str) -> Horovod:

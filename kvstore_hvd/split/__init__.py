@@ -11,17 +11,20 @@ from kvstore_hvd import hooks, job
 from kvstore_hvd.options import Options
 from kvstore_hvd.process import launcher
 from kvstore_hvd.randomness.state import State
-from kvstore_hvd.split import lockstep
+from kvstore_hvd.split import gpus, lockstep, one_process
 
 
-@hooks.feature("under --split")
+@hooks.listed_as("under --split")
 def start() -> None:
     """For each rank to call before the script runs. One rank alone has nothing to divide."""
+    one_process.replace_stores()
     if not launcher.is_rank():
         return
     job.enter(Options.read({}), is_hidden=True)
     group = job.current().world
     if group.size == 1:
         return
+    one_process.hide_libraries()
+    gpus.install(group)  # first, since seeding a GPU seeds the CPU's generators too
     State.unpack(group.broadcast_object(None if group.rank else State.read().pack(), 0)).write()
     lockstep.begin()

@@ -71,7 +71,9 @@ class Horovod(PythonKVStore):
         self._internals = Internals(group, options)
         self._group, self._keys = self._internals.group, self._internals.keys
         self._type = type_name
-        self._local = job.current().local_rank, job.current().local_size
+        running = job.current()
+        is_hidden = running.visible is not running.world
+        self._local = (0, 1) if is_hidden else (running.local_rank, running.local_size)
         self._identity = uuid.uuid4().hex
         _stores[self._identity] = self
 
