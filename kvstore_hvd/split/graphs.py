@@ -1,0 +1,149 @@
+"""Reads and rewrites a symbol's graph, which MXNet gives as JSON."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kvstore_hvd.split import internals
+from kvstore_hvd.split.layout import Shape
+
+Node = dict[str, Any]
+
+# The operators that can add up an axis. Others may match too, which does no harm.
+REDUCING = re.compile(r"sum|mean|max|min|prod|norm$|moments|std|var|dot|gemm|matmul|average")
+BATCH_NORM = re.compile("BatchNorm|batch_norm")
+_DROPOUT = "Dropout", "RNN"
+_TINY = 1e-30  # MXNet refuses a scale of zero
+
+
+class Reduction(NamedTuple):
+    """An operator that may have added up an axis."""
+
+    operator: str
+    place: str  # the name of its node or of its block
+    inputs: tuple[Shape, ...]
+    output: Shape
+
+
+def without_noise(operator: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings to change for a random operator to give the same for any sample."""
+    if operator in _DROPOUT:
+        is_on = float(settings.get("p", 0.5 if operator == "Dropout" else 0))
+        return {"p": "0"} if is_on else {}
+    if re.fullmatch(r"_(random|npi)_normal(_like|_n)?", operator):
+        return {"scale": str(_TINY)}
+    if re.fullmatch(r"_(random|npi)_uniform(_like|_n)?", operator):
+        return dict.fromkeys(("low", "high"), str(_TINY))
+    if operator == "LeakyReLU" and settings.get("act_type") == "rrelu":
+        return {"act_type": "leaky"}
+    return {}
+
+
+class Graph:
+    """A symbol, and what a trial needs of it."""
+
+    def __init__(self, symbol: Any) -> None:
+        self.symbol = symbol
+
+    @functools.cached_property
+    def _json(self) -> dict[str, Any]:
+        return json.loads(self.symbol.tojson())
+
+    @functools.cached_property
+    def quiet_symbol(self) -> Any:
+        """The same graph with no noise. None if it has none."""
+        graph = copy.deepcopy(self._json)
+        for node in _all_nodes(graph):
+            if changes := without_noise(node["op"], node.get("attrs", {})):
+                node.setdefault("attrs", {}).update(changes)
+        return None if graph == self._json else internals.symbol_from(graph, type(self.symbol))
+
+    @functools.cached_property
+    def has_batch_norm(self) -> bool:
+        return any(BATCH_NORM.search(node["op"]) for node in _all_nodes(self._json))
+
+    def reductions(self, shapes: Sequence[Shape]) -> list[Reduction]:
+        """For inputs of these shapes."""
+        nodes = {
+            n: node for n, node in enumerate(self._json["nodes"]) if REDUCING.search(node["op"])
+        }
+        if not nodes:
+            return []
+        entries = [entry for n, node in nodes.items() for entry in ([n, 0, 0], *node["inputs"])]
+        watched = internals.symbol_from({**self._json, "heads": entries + self._json["heads"]})
+        given = dict(zip(self.symbol.list_inputs(), shapes))
+        found = iter(watched.infer_shape_partial(**given)[1])
+        reductions = []
+        for node in nodes.values():
+            output, *inputs = (next(found) for _ in range(1 + len(node["inputs"])))
+            reductions.append(Reduction(node["op"], node["name"], tuple(inputs), output))
+        return reductions
+
+    def cut(self, data: Collection[str]) -> tuple[Any, Any, list[str]] | None:
+        """Parts the graph behind the last use of a weight, where the loss begins. Returns the body,
+        the tail, and the names under which the tail takes the body's outputs. None if no weight
+        meets any of the inputs that `data` names."""
+        nodes, body = self._json["nodes"], self._body(data)
+        names: dict[tuple[int, int], str] = {}
+
+        def redirected(entry: list[int]) -> list[int]:
+            if entry[0] not in body:
+                return entry
+            key = entry[0], entry[1]
+            names.setdefault(key, f"split_output{len(names)}")
+            return [len(nodes) + list(names).index(key), 0, 0]
+
+        tail_nodes = [
+            node if n in body else {**node, "inputs": list(map(redirected, node["inputs"]))}
+            for n, node in enumerate(nodes)
+        ]
+        heads = list(map(redirected, self._json["heads"]))
+        if not names:
+            return None
+        tail_nodes += [{"op": "null", "name": name, "inputs": []} for name in names.values()]
+        for number, head in enumerate(heads):  # MXNet puts no bare input on the tape as an output
+            if head[0] >= len(nodes):
+                heads[number] = [len(tail_nodes), 0, 0]
+                tail_nodes.append({"op": "_copy", "name": f"split_copy{number}", "inputs": [head]})
+        parts = {"heads": [[*key, 0] for key in names]}, {"nodes": tail_nodes, "heads": heads}
+        first, second = (
+            internals.symbol_from({**self._json, **p}, type(self.symbol)) for p in parts
+        )
+        return first, second, list(names.values())
+
+    def _body(self, data: Collection[str]) -> set[int]:
+        """The operators in which a weight meets the data, and those on the data's way there."""
+        nodes = self._json["nodes"]
+        of_data: set[int] = set()
+        of_weights: set[int] = set()  # and of no data
+        body = set()
+        for number, node in enumerate(nodes):
+            sources = {entry[0] for entry in node["inputs"]}
+            if node["op"] == "null":
+                (of_data if node["name"] in data else of_weights).add(number)
+            elif sources & of_data:
+                of_data.add(number)
+                weights = [nodes[source] for source in sources & of_weights]
+                # A sum with something that was computed from weights is a penalty on them.
+                is_sum = re.search("add|plus", node["op"], re.IGNORECASE)
+                if any(weight["op"] == "null" or not is_sum for weight in weights):
+                    body.add(number)
+            elif sources & of_weights:
+                of_weights.add(number)
+        for number in reversed(range(len(nodes))):
+            if number in body:
+                sources = {entry[0] for entry in nodes[number]["inputs"]} & of_data
+                body.update(source for source in sources if nodes[source]["op"] != "null")
+        return body
+
+
+def _all_nodes(graph: dict[str, Any]) -> Iterator[Node]:
+    for node in graph["nodes"]:
+        yield node
+        for subgraph in node.get("subgraphs", ()):
+            yield from _all_nodes(subgraph)

@@ -1,0 +1,162 @@
+"""Sees the operators that a call runs.
+
+A trial vouches only for the operators that it has seen, so each split call lists its own. In a
+trial, the random ones are also made quiet, since noise would hide whether a part of the batch gives
+what the whole does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import Any
+
+import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from kvstore_hvd import mxcompat
+from kvstore_hvd.hooks import Method, wrap
+from kvstore_hvd.split import internals
+from kvstore_hvd.split.graphs import BATCH_NORM, REDUCING, Graph, Reduction, without_noise
+
+_AXES = frozenset({"axis", "axes", "dim", "dim1", "dim2", "transpose_a", "transpose_b", "exclude"})
+_OF_GRAPHS = "create", "invoke", "free"  # 2.0's functions behind a CachedOp
+
+
+class UnsplittableError(BaseException):
+    """Ends a call that cannot be split. It is no Exception, which the script might catch."""
+
+
+class Trace:
+    """What one run of a call has done."""
+
+    def __init__(self, is_trial: bool, recorded_earlier: Collection[int] = ()) -> None:
+        self.is_trial = is_trial
+        self.operators: set[Hashable] = set()
+        self.blocks: list[str] = []  # those that are running, the outermost first
+        self.reductions: list[Reduction] = []  # only in a trial
+        self.has_noise = self.has_batch_norm = False  # only in a trial
+        self._recorded_earlier = recorded_earlier  # the ids of held arrays that are on the tape
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        token = _trace.set(self)
+        try:
+            yield
+        finally:
+            _trace.reset(token)
+
+    def refuse(self, deed: str) -> UnsplittableError:
+        return UnsplittableError(f"{self.blocks[-1] if self.blocks else 'it'} {deed}")
+
+    def note(self, operator: str, arguments: Sequence[Any], result: Any) -> None:
+        """For a trial."""
+        if any(id(argument) in self._recorded_earlier for argument in arguments):
+            raise self.refuse("uses an array from the tape that is not among its arguments")
+        self.has_batch_norm |= bool(BATCH_NORM.search(operator))
+        if REDUCING.search(operator):
+            shapes = tuple(one.shape for one in arguments if isinstance(one, NDArray))
+            output = result if isinstance(result, NDArray) else result[0]
+            place = self.blocks[-1] if self.blocks else "it"
+            self.reductions.append(Reduction(operator, place, shapes, output.shape))
+
+
+_trace: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
+current = _trace.get
+# A CachedOp takes no attribute and no weak reference, so these are kept by its id.
+_graphs: dict[int, tuple[Graph, Any]] = {}
+
+
+def graph_of(compiled: object) -> Graph:
+    return _graphs[id(compiled)][0]
+
+
+def install() -> None:
+    wrap(*internals.INVOKE)(_invoke)
+    wrap(mx.nd.CachedOp, "__init__")(_compile)
+    wrap(mx.nd.CachedOp, "__call__")(_call_graph)
+    wrap(mx.nd.CachedOp, "__del__")(_forget_graph)
+    wrap(NDArray, "asnumpy")(_read)
+    if internals.PACKED_FUNCTION:
+        wrap(internals.PACKED_FUNCTION, "__call__")(_call_packed)
+
+
+def _invoke(original: Method, handle: int, arrays: Any, keys: Any, values: Any, *rest: Any) -> Any:
+    """Lists the operators of a split call."""
+    trace = current()
+    if trace is None or mxcompat.is_traced(None):
+        return original(handle, arrays, keys, values, *rest)
+    settings, name = dict(zip(keys, values)), internals.operator_name(handle)
+    axes = (str(value) for key, value in settings.items() if key in _AXES)
+    trace.operators.add((name, settings.get("scalar") == 0, *axes))
+    if not trace.is_trial:
+        return original(handle, arrays, keys, values, *rest)
+    changes = without_noise(name, settings)
+    trace.has_noise |= bool(changes)
+    settings.update(changes)
+    result = original(handle, arrays, list(settings), list(settings.values()), *rest)
+    trace.note(name, arrays, result)
+    return result
+
+
+def _call_packed(original: Method, function: Any, *arguments: Any) -> Any:
+    """Lists the operators of mx.np and mx.npx in a split call."""
+    trace, name = current(), getattr(function, "__name__", "")
+    if trace is None or not name or name in _OF_GRAPHS or mxcompat.is_traced(None):
+        return original(function, *arguments)
+    others = [one for one in arguments if not isinstance(one, NDArray)]
+    zeros = tuple(one == 0 for one in others if isinstance(one, (int, float)))
+    trace.operators.add((name, repr(others) if REDUCING.search(name) else zeros))
+    if not trace.is_trial:
+        return original(function, *arguments)
+    quiet = list(arguments)
+    if name in ("dropout", "rnn"):
+        place = 1 if name == "dropout" else -6
+        trace.has_noise |= bool(quiet[place])
+        quiet[place] = 0.0
+    elif name in ("normal", "uniform"):
+        trace.has_noise = True
+        quiet[1] = quiet[0] if name == "uniform" else 1e-30
+    result = original(function, *quiet)
+    trace.note(name, arguments, result)
+    return result
+
+
+def _compile(original: Method, compiled: object, symbol: Any, *args: Any, **kwargs: Any) -> None:
+    """Keeps the symbol of a graph, for a trial to read."""
+    original(compiled, symbol, *args, **kwargs)
+    _graphs[id(compiled)] = Graph(symbol), (args, kwargs)
+
+
+def _forget_graph(original: Method, compiled: object, graphs: dict[int, Any] = _graphs) -> None:
+    """Lets go of that symbol."""
+    graphs.pop(id(compiled), None)
+    original(compiled)
+
+
+def _call_graph(original: Method, compiled: object, *arrays: Any, **options: Any) -> Any:
+    """Lists the graphs of a split call."""
+    trace = current()
+    if trace is None:
+        return original(compiled, *arrays, **options)
+    graph, (args, kwargs) = _graphs[id(compiled)]
+    trace.operators.add(graph)
+    if not trace.is_trial:
+        return original(compiled, *arrays, **options)
+    if graph.quiet_symbol is not None:
+        trace.has_noise = True
+        compiled = mx.nd.CachedOp(graph.quiet_symbol, *args, **kwargs)
+    result = original(compiled, *arrays, **options)
+    trace.note("", arrays, result)
+    trace.has_batch_norm |= graph.has_batch_norm
+    for found in graph.reductions([array.shape for array in arrays if array is not None]):
+        trace.reductions.append(found._replace(place=f"the node {found.place}"))
+    return result
+
+
+def _read(original: Method, array: NDArray) -> Any:
+    """Ends a split call that reads values, by which Python could mix the samples unseen."""
+    if trace := current():
+        raise trace.refuse("reads the values of an array into Python")
+    return original(array)
