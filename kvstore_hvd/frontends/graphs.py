@@ -1,14 +1,18 @@
 """`hybridize` and `export` for models with collectives in their forward pass.
 
-No graph can hold a collective. So a hybridized block that has one runs imperatively, and its
-children that are free of them are compiled. Its graph is made only for `export`, where a layer
-that holds all its weights stands in its one-process form.
+A graph cannot hold a collective that Python makes. So a hybridized block that has one runs
+imperatively, and its children that are free of them are compiled. A layer with a compiled
+collective stays in the graph, and is asked before each call whether that may run.
+
+For `export` both kinds of block get another graph, where a layer that holds all its weights stands
+in its one-process form.
 """
 
 from __future__ import annotations
 
 import contextvars
 import functools
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import mxnet as mx
@@ -19,8 +23,11 @@ from kvstore_hvd import hooks, mxcompat, nested
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import blocks, methods
 
-_FIRST_INPUTS = "_horovod_first_inputs"  # on a block that runs imperatively though hybridized
+_FIRST_INPUTS = "_horovod_first_inputs"  # on a block whose graph, if any, cannot be exported
 _exporting = contextvars.ContextVar("exporting", default=False)
+_traced: contextvars.ContextVar[list[CommunicatesInGraph] | None] = contextvars.ContextVar(
+    "traced", default=None
+)
 
 
 class Communicates:
@@ -29,6 +36,22 @@ class Communicates:
     def __setstate__(self, state: dict[str, object]) -> None:
         install()  # an unpickled model has passed no constructor
         vars(self).update(state)
+
+
+class CommunicatesInGraph(Communicates):
+    """Marks one whose collective is an operator."""
+
+    def joins_graph(self) -> bool:
+        """To call while it is traced. False unless the graph is for a hybridized block's calls."""
+        layers = _traced.get()
+        if layers is not None:
+            layers.append(self)
+        return layers is not None
+
+    @classmethod
+    def allow_graph(cls, layers: Sequence[Any], arrays: Sequence[NDArray]) -> bool:
+        """Whether this call of a graph with these layers may run. If not, its block's does."""
+        raise NotImplementedError
 
 
 class CollectiveInGraphError(TypeError):
@@ -51,6 +74,10 @@ def check_graph(name: str, exportable: bool) -> None:
 
 def hold_back(block: HybridBlock, inputs: tuple[Any, ...]) -> None:
     mxcompat.run_imperatively(block)
+    _keep_inputs(block, inputs)
+
+
+def _keep_inputs(block: HybridBlock, inputs: tuple[Any, ...]) -> None:
     vars(block)[_FIRST_INPUTS] = nested.map_leaves(_recipe, inputs)
 
 
@@ -62,10 +89,23 @@ def install() -> None:
 
 def _call_graph(original: Method, block: HybridBlock, *inputs: Any) -> Any:
     """Runs a hybridized block imperatively if it has a collective."""
-    if compiles(block, inputs):
+    if not compiles(block, inputs):
+        hold_back(block, inputs)
+    elif may_run(block, inputs):
         return original(block, *inputs)
-    hold_back(block, inputs)
+    elif not all(array.size for array in _arrays(inputs)):
+        blocks.drop_graph(block)  # it may have been traced on these arrays, and hold their shapes
     return blocks.resume_imperatively(block, inputs)
+
+
+def may_run(block: HybridBlock, inputs: tuple[Any, ...]) -> bool:
+    """For a compiled block. It is a collective call if the graph has one."""
+    check = vars(block).get(blocks.GRAPH_CHECK)
+    return check is None or check(_arrays(inputs))
+
+
+def _arrays(inputs: tuple[Any, ...]) -> list[NDArray]:
+    return [leaf for leaf in nested.leaves(inputs) if isinstance(leaf, NDArray)]
 
 
 def compiles(block: HybridBlock, inputs: tuple[Any, ...]) -> bool:
@@ -74,19 +114,30 @@ def compiles(block: HybridBlock, inputs: tuple[Any, ...]) -> bool:
         return True
     family: list[Block] = []
     block.apply(family.append)
-    if any(isinstance(member, Communicates) for member in family):
+    talking = [member for member in family if isinstance(member, Communicates)]
+    if not all(isinstance(member, CommunicatesInGraph) for member in talking):
         return False
+    layers: list[CommunicatesInGraph] = []
+    before = _traced.set(layers)
     try:  # a function, or a layer that is not its child, shows only now
         blocks.compile_graph(block, inputs)
     except CollectiveInGraphError:
         return False
+    finally:
+        _traced.reset(before)
+    vars(block).pop(blocks.GRAPH_CHECK, None)
+    if layers:
+        vars(block)[blocks.GRAPH_CHECK] = functools.partial(type(layers[0]).allow_graph, layers)
+        _keep_inputs(block, inputs)
     return True
 
 
 def _export(original: Method, block: HybridBlock, *args: Any, **options: Any) -> Any:
     """Exports such a block's graph of one process."""
-    if _FIRST_INPUTS not in vars(block) or blocks.is_compiled(block):
+    is_plain = blocks.is_compiled(block) and blocks.GRAPH_CHECK not in vars(block)
+    if is_plain or _FIRST_INPUTS not in vars(block):
         return original(block, *args, **options)
+    blocks.drop_graph(block)
     before = _exporting.set(True)
     try:
         blocks.compile_graph(block, _zeros(vars(block)[_FIRST_INPUTS]))

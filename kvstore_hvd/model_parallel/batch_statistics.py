@@ -1,4 +1,8 @@
-"""The mean and variance of a batch that spans the ranks, and the gradient through them.
+"""BatchNorm over the ranks where the compiled operator cannot run, as on a GPU.
+
+The ranks combine their means and variances. MXNet's own operator then normalises by those as if
+they were constants, which leaves out the part of the gradient that flows through them. So the scale
+and the shift pass through a function on the tape, whose backward step adds that part.
 
 Every pass over the batch is MXNet's BatchNorm operator, which is ten times as fast as its
 reductions and broadcasts, and keeps MKLDNN's layouts. The rest is a few numbers for each channel.
@@ -7,15 +11,53 @@ reductions and broadcasts, and keeps MKLDNN's layouts. The rest is a few numbers
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import devices
+from kvstore_hvd import devices, mxcompat
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.model_parallel.functions import FORWARD_NAME
+from kvstore_hvd.model_parallel import functions
+from kvstore_hvd.mxcompat.autograd import needs_gradient
 from kvstore_hvd.mxcompat.scratch import HostArray
+
+
+def normalize(
+    group: Group, x: NDArray, counted: bool, weights: Sequence[NDArray], settings: Mapping[str, Any]
+) -> NDArray:
+    """Unless it is `counted`, x is only padding."""
+    gamma, beta, running_mean, running_var = weights
+    channels = x.astype(gamma.dtype, copy=False)
+    count = x.size // gamma.size if counted else 0
+    # On a CPU, MXNet updates the running statistics in the backward pass, if that gets here.
+    is_cut_off = (
+        gamma.grad is None
+        and mx.autograd.is_recording()
+        and not any(map(needs_gradient, (gamma, beta, x)))
+        and not devices.is_gpu(x.context)
+    )
+    with mxcompat.untracked():
+        batch = BatchStatistics(group, channels, settings["axis"], settings["eps"])
+        mean, variance = batch.combine(count)
+        if batch.count and not is_cut_off:
+            for running, found in ((running_mean, mean), (running_var, variance)):
+                # One operator for: running += (1 - momentum) * (found - running)
+                mx.nd.sgd_update(running, found, settings["momentum"] - 1, -1, out=running)
+        gamma = gamma.ones_like() if settings["fix_gamma"] else gamma
+        scale, shift = gamma.detach(), beta.detach()
+    if mx.autograd.is_recording():
+        if gamma.grad is None and beta.grad is None:
+            # The others need this rank's part of the backward sums, even if it needs none.
+            beta = functions.on_tape(beta)
+        name = functions.backward_name(group)
+        backward = functools.partial(batch.backward, name, scale.asnumpy())
+        functions.record([channels, gamma, beta], [scale, shift], backward)
+    fixed = {**settings, "fix_gamma": False, "use_global_stats": True}
+    output = mx.nd.BatchNorm(channels, scale, shift, mean, variance, **fixed)
+    return output.astype(x.dtype, copy=False)
 
 
 class BatchStatistics:
@@ -50,7 +92,7 @@ class BatchStatistics:
             mean = self._own_mean
             squares = self._own_inverse_std**-2 - self._own_epsilon + mean**2
             own = np.concatenate([count * mean, count * squares, [count]])
-            sums = self._group.sum_numbers(own, FORWARD_NAME)
+            sums = self._group.sum_numbers(own, functions.FORWARD_NAME)
             self.count = int(sums[-1])
             self._mean, squares = sums[:-1].reshape(2, -1) / max(self.count, 1)
             variance = np.maximum(squares - self._mean**2, 0)

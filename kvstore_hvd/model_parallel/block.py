@@ -1,9 +1,9 @@
 """What all layers that communicate have in common.
 
-A collective cannot be a node of MXNet's graphs, so such a layer always runs imperatively, even
-inside a hybridized block (frontends/graphs.py). It must also make its collectives when this rank
-has no samples. MXNet's operators refuse empty arrays, so it then computes on padding, and empties
-the result.
+A collective that Python makes cannot be a node of MXNet's graphs, so its layer runs imperatively,
+even inside a hybridized block (frontends/graphs.py). It must also make its collectives when this
+rank has no samples. MXNet's operators refuse empty arrays, so it then computes on padding, and
+empties the result.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def group_of(kvstore: Horovod | None) -> Group:
 
 
 class CommunicatingBlock(mx.gluon.HybridBlock, Communicates):
-    """A HybridBlock, so that it may sit in any other, though it always runs imperatively.
+    """A HybridBlock, so that it may sit in any other, though it runs imperatively.
 
     Subclasses define `_compute` on `mx.nd` arrays, and may define `_graph` for `export`.
     """

@@ -9,9 +9,11 @@ from mxnet.gluon import Block, HybridBlock, Parameter
 
 from kvstore_hvd.mxcompat.version import MXNET_2
 
+GRAPH_CHECK = "_horovod_graph_check"  # our own field beside a block's graph
 _FIELDS = {
     *vars(HybridBlock() if MXNET_2 else HybridBlock(prefix="")),
     *("_cached_op_args", "_called_infer_shape_already", "_first_forward", "_partition_if_dynamic"),
+    GRAPH_CHECK,
 }
 
 
@@ -76,8 +78,12 @@ def drop_graph(block: HybridBlock) -> None:
 
 
 def resume_imperatively(block: HybridBlock, inputs: Sequence[Any]) -> Any:
-    """Goes on with a call that had come as far as the graph, in a block that now has none."""
-    return block(*inputs) if MXNET_2 else HybridBlock.forward(block, *inputs)
+    """Goes on with a call that had come as far as the graph, without the graph."""
+    was_active, block._active = block._active, False
+    try:
+        return block(*inputs) if MXNET_2 else HybridBlock.forward(block, *inputs)
+    finally:
+        block._active = was_active
 
 
 def add_parameter(block: Block, name: str, parameter_class: type, **options: Any) -> None:

@@ -19,6 +19,8 @@ Members = Sequence[int]
 Tally = tuple[Members, str]
 _MOST_NAMED = 8
 HANDSHAKE = "header"
+# MXNet's engine starts these collectives, and may do so after the script has ended.
+IN_OPERATOR = "a BatchNorm over several ranks"
 REMEDY = (
     "All ranks must make this call, and make their collective calls in the same order. "
     "If the ranks hold different numbers of batches, use DistributedSampler or join()."

@@ -11,7 +11,7 @@ from kvstore_hvd import hooks, job
 from kvstore_hvd.options import Options
 from kvstore_hvd.process import launcher
 from kvstore_hvd.randomness.state import State
-from kvstore_hvd.split import gpus, lockstep, models, one_process
+from kvstore_hvd.split import batch_norm, gpus, lockstep, models, one_process
 
 
 @hooks.listed_as("under --split")
@@ -27,5 +27,6 @@ def start() -> None:
     one_process.hide_libraries()
     gpus.install(group)  # first, since seeding a GPU seeds the CPU's generators too
     State.unpack(group.broadcast_object(None if group.rank else State.read().pack(), 0)).write()
+    batch_norm.install(group)
     models.install(group)
     lockstep.begin()

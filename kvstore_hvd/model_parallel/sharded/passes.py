@@ -39,7 +39,7 @@ def install() -> None:
 def _call_graph(original: Method, block: HybridBlock, *inputs: Any) -> Any:
     """Gathers a graph's sharded weights as it needs them."""
     uses = _uses(block, inputs)
-    if not uses:
+    if not (uses and graphs.may_run(block, inputs)):
         return original(block, *inputs)
     traced_loans.clear()
     with contextlib.ExitStack() as stack:
