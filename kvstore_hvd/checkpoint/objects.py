@@ -24,6 +24,7 @@ import numpy as np
 from mxnet.context import Context
 from mxnet.ndarray import NDArray
 
+from kvstore_hvd import portable
 from kvstore_hvd.checkpoint import trees
 from kvstore_hvd.checkpoint.trees import Array
 from kvstore_hvd.optim import settings
@@ -101,9 +102,10 @@ class Encoder:
 
     def _call(self, value: Any, path: str) -> object:
         try:
-            reduced: list[Any] = [*value.__reduce_ex__(2), None, None, None]
+            call = portable.generator_call(value) or value.__reduce_ex__(2)
         except Exception:  # pickling refuses in many ways
             return None
+        reduced: list[Any] = [*call, None, None, None]
         make, arguments, state, items, pairs = reduced[:5]
         kind = arguments[0] if make is vars(copyreg)["__newobj__"] else make
         if not _may_call(kind):
@@ -230,6 +232,10 @@ class Decoder:
         if (inspect.isclass(old) or inspect.isfunction(old)) and _name(old) == name:
             return old
         found = _find(name)
+        if (
+            found is not None and found is old
+        ):  # such as NumPy's functions, which are Python's only in some versions
+            return old
         # A checkpoint must not be able to have just any function called.
         if isinstance(found, (type, enum.Enum)) or (found and name.split(":")[0] in self._modules):
             return found

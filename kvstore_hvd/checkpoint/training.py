@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, Union
@@ -78,7 +79,7 @@ class TrainingState:
         """A digest of this rank's part in the training."""
         parts = [(name, placement_of(p).box) for name, p in self.parameters.items()]
         peers = [one.replica.group.ranks for one in self.learners if one.replica]
-        return zlib.crc32(repr((self.group.size, parts, sorted(set(peers)))).encode())
+        return _digest((self.group.size, parts, sorted(set(peers))))
 
     def net_layouts(self) -> dict[str, int]:
         """For each net, a digest of which parts this rank holds. It needs no shapes."""
@@ -180,7 +181,8 @@ class TrainingState:
 
 
 def _digest(value: object) -> int:
-    return zlib.crc32(repr(value).encode())
+    """A shape may hold NumPy's integers, which count as NumPy 1 prints them."""
+    return zlib.crc32(re.sub(r"np\.u?int\d+\((\d+)\)", r"\1", repr(value)).encode())
 
 
 def _by_prefix(

@@ -12,12 +12,19 @@ from typing import Any
 import mxnet as mx
 from mxnet.ndarray import NDArray, sparse
 
-from kvstore_hvd import devices
+from kvstore_hvd import devices, portable
 
 
 def dumps(value: object) -> bytes:
     file = io.BytesIO()
     _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+def dumps_for_a_file(value: object) -> bytes:
+    """Another version of NumPy can read it too."""
+    file = io.BytesIO()
+    _FilePickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
 
 
@@ -38,3 +45,8 @@ class _Pickler(pickle.Pickler):
         if value.stype == "csr":
             return sparse.csr_matrix, ((*parts, value.indptr.asnumpy()), *form)
         return sparse.row_sparse_array, (parts, *form)
+
+
+class _FilePickler(_Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return portable.call(value) or super().reducer_override(value)

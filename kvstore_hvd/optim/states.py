@@ -18,8 +18,8 @@ States = dict[Any, State]  # by a parameter's number or its name
 
 def dump(states: Mapping[Any, State], optimizer: Optimizer | None) -> bytes:
     if optimizer is None:
-        return pickling.dumps(dict(states))
-    return pickling.dumps((dict(states), counting.portable(optimizer)))
+        return pickling.dumps_for_a_file(dict(states))
+    return pickling.dumps_for_a_file((dict(states), counting.portable(optimizer)))
 
 
 def load(updater: Updater, data: bytes, path: str, device_id: int) -> None:

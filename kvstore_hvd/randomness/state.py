@@ -34,7 +34,9 @@ class State(NamedTuple):
 
     def digests(self, salt: str = "") -> list[int]:
         """A number for each library, which is the same on ranks whose generators are."""
-        parts = self.mxnet.tobytes(), pickle.dumps(self.numpy), pickle.dumps(self.python)
+        _, words, *rest = self.numpy
+        numpy = words.tobytes() + pickle.dumps(rest)  # an array's pickle differs between versions
+        parts = self.mxnet.tobytes(), numpy, pickle.dumps(self.python)
         return [zlib.crc32(part, zlib.crc32(salt.encode())) for part in parts]
 
     def branch(self, salt: str) -> State:
