@@ -89,6 +89,8 @@ def allreduce_on_host(group: Group, value: Any, op: str) -> Any:
         meet(group, "kv.allreduce()", shape="a number's", op=op)
         # NumPy would add an unsigned integer to a signed one as floats.
         own = int(value) if isinstance(value, np.unsignedinteger) else value
+        if isinstance(own, np.number) and op not in ("min", "max"):
+            own = own + np.int64(0)  # NumPy 2 would keep a narrow type, and overflow
         return _COMBINE[op](group.gather_objects(own))
     meet(group, "kv.allreduce()", shape=value.shape, dtype=value.dtype.name, op=op)
     dtype = getattr(np.ones(1, value.dtype), op)().dtype

@@ -141,7 +141,11 @@ class DistributedSampler(mx.gluon.data.Sampler):
         length = self._length - len(at.skipped)
         if at.taken >= len(self._division.places(length, at.start, self._rank)):
             frame = messages.script_frame()[0]
-            if dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER":
+            # In Python 3.12, f_lasti may point into the cache that follows an instruction.
+            begun = [
+                one for one in dis.get_instructions(frame.f_code) if one.offset <= frame.f_lasti
+            ]
+            if begun[-1].opname == "FOR_ITER":
                 self._at = Position(at.epoch + 1)
 
     def _describe(self, at: Position) -> str:

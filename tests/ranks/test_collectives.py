@@ -55,6 +55,13 @@ def test_allreduce_keeps_the_largest_values_of_a_type(kv, any_size, op, dtype):
 
 
 @several
+def test_allreduce_adds_and_multiplies_narrow_numbers_without_overflow(kv, any_size):
+    assert kv.allreduce(np.int8(100)) == 100 * kv.num_workers
+    assert kv.allreduce(np.int8(12), "prod") == 12**kv.num_workers
+    assert kv.allreduce(np.float16(60000), "mean") == 60000
+
+
+@several
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_a_nan_is_kept_and_a_mean_does_not_overflow(kv, any_size, dtype):
     own = np.ones(kv.num_workers + 1, dtype)

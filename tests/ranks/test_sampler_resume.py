@@ -124,6 +124,19 @@ def test_a_loop_that_runs_out_ends_the_epoch_and_one_that_is_left_does_not(kv, o
     assert sampler.epoch == 1
 
 
+def test_a_generator_that_runs_out_ends_the_epoch_also_once_python_has_optimised_its_loop(kv):
+    sampler = DistributedSampler(LENGTH, kv)
+
+    def take(samples):
+        for _ in range(len(sampler)):
+            yield next(samples)
+
+    for epoch in range(20):
+        for _ in take(iter(sampler)):
+            pass
+        assert sampler.epoch == epoch + 1
+
+
 def test_the_length_is_a_whole_epochs_and_an_old_iterator_is_refused(kv, folder):
     net, sampler = Side(kv).start(mlp()), DistributedSampler(LENGTH, kv)
     loader = gluon.data.DataLoader(np.arange(LENGTH), 4, sampler=sampler)
