@@ -1,13 +1,15 @@
 MXNET ?= 1.9.1
 RANKS ?= 2
-VENV := .venv$(if $(filter 1.9.1,$(MXNET)),,-$(MXNET))
+# A version, as in `make test PYTHON=3.13`. Without one, make takes the machine's own Python.
+PYTHON :=
+VENV := .venv$(if $(filter 1.9.1,$(MXNET)),,-$(MXNET))$(if $(PYTHON),-py$(PYTHON))
 BIN := $(VENV)/bin
 # A Python that has torch and transformers. Unless you name one, `make gpt2` makes it.
 TRANSFORMERS ?= .venv-transformers/bin/python
 # horovodrun looks for mpirun and python on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: train test test-jobs lint fuzz zoo bench gpt2 kills soak shared-folders slurm mpich openmpi5 toolkits cuda test-gpu setup
+.PHONY: train test test-jobs lint fuzz zoo bench gpt2 kills soak shared-folders slurm mpich openmpi5 toolkits cuda test-gpu old-python setup
 
 train: setup
 	$(BIN)/horovodrun -np $(RANKS) python examples/digits.py $(ARGS)
@@ -36,7 +38,7 @@ fuzz: setup
 zoo: setup .venv-zoo/.ready
 	PYTHONPATH=tests $(BIN)/python -m zoo --ranks $(RANKS) $(ARGS)
 
-.venv-zoo/.ready: | setup
+.venv-zoo/.ready: | old-python
 	$(BIN)/python -m pip install --quiet --target $(@D) "numpy<1.24" pandas==1.5.3 \
 		"opencv-python-headless<4.9" autocfg portalocker yacs
 	$(BIN)/python -m pip install --quiet --target $(@D) --no-deps gluoncv==0.10.5.post0 gluonnlp==0.10.0
@@ -64,11 +66,15 @@ toolkits: setup .venv-toolkits/.ready
 	TOOLKITS=$(CURDIR)/.venv-toolkits $(BIN)/pytest -m by_hand tests/by_hand/test_toolkits.py $(ARGS)
 
 # Sockeye names another MXNet.
-.venv-toolkits/.ready: | setup
+.venv-toolkits/.ready: | old-python
 	$(BIN)/python -m pip install --quiet --target $(@D) "numpy<1.24" gluonts==0.13.9 pandas==1.5.3 \
 		"pydantic==1.10.*" gluoncv==0.10.5.post0 "opencv-python<4.9" sacrebleu==1.4.14
 	$(BIN)/python -m pip install --quiet --target $(@D) --no-deps sockeye==2.3.24
 	touch $@
+
+old-python: setup
+	@$(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 12))' || \
+		{ echo "The toolkits need NumPy 1.23, which ends at Python 3.11. Add PYTHON=3.11."; exit 1; }
 
 cuda:
 	sh scripts/cuda_build.sh .venv-cuda
@@ -87,7 +93,7 @@ openmpi5:
 setup: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml setup.py $(wildcard $(addprefix kvstore_hvd/native/,*.h *.cc */*.c*))
-	test -x $(BIN)/pip || { python=$$(sh scripts/find_python.sh) && "$$python" -m venv $(VENV); }
+	test -x $(BIN)/pip || { python=$$(sh scripts/find_python.sh $(PYTHON)) && "$$python" -m venv $(VENV); }
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	$(BIN)/kvstore-hvd install --mxnet $(MXNET)
 	touch $@

@@ -23,7 +23,6 @@ class BuildWithAutoload(build_py):
 
 
 setup(
-    py_modules=["_kvstore_hvd_autoload"],
     cmdclass={"build_py": BuildWithAutoload},
     ext_modules=[
         Extension(

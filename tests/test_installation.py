@@ -72,14 +72,14 @@ def test_doctor_passes_a_good_installation():
     assert all(name in later for name in ("horovod_shutdown", "Block.save_parameters", "os.fork"))
 
 
-def test_missing_native_code_a_numpy_that_is_too_new_and_no_mpi_are_all_reported(environment):
+def test_missing_native_code_a_numpy_that_is_too_old_and_no_mpi_are_all_reported(environment):
     environment.write("hide.pth", "import sys; sys.modules['kvstore_hvd.native._native'] = None")
     environment.remove("numpy-*.dist-info")
-    environment.write("numpy-2.0.0.dist-info/METADATA", "Name: numpy\nVersion: 2.0.0\n")
+    environment.write("numpy-1.19.5.dist-info/METADATA", "Name: numpy\nVersion: 1.19.5\n")
     environment.doctor_finds(
         *("PROBLEM Update kernels", "MXNet's own, which is slower"),
         "A sparse Embedding keeps MXNet's slower backward pass",
-        *("PROBLEM NumPy: 2.0.0 is too new", "numpy<1.24"),
+        "PROBLEM NumPy: 1.19.5 is older than 1.20",
         "PROBLEM MPI: there is no mpirun",
         PATH=os.fspath(environment.folder / "bin"),
     )

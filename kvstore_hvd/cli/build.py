@@ -1,9 +1,11 @@
-"""Builds Horovod's wheel once for each MXNet, MPI and Python, and fits it to this environment."""
+"""Builds Horovod's wheel once for each MXNet and MPI, and fits it to this environment."""
 
 from __future__ import annotations
 
 import hashlib
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -32,6 +34,7 @@ if(EXISTS "${header}")  # CMake also reads this file for its own trial projects
 endif()
 """
 _OTHER_FRAMEWORKS = {"tensorflow": "TENSORFLOW", "pytorch": "PYTORCH"}
+_LIBRARY_SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
 
 
 def install_horovod(steps: Steps, cache: Path, mxnet: dict[str, Any], rebuild: bool) -> None:
@@ -49,9 +52,10 @@ def install_horovod(steps: Steps, cache: Path, mxnet: dict[str, Any], rebuild: b
     wheels = cache / f"horovod-mxnet{mxnet['version']}-{_build_id(mxnet, chosen)}"
     if rebuild or not wheels.exists():
         _build(steps, tools, chosen, wheels)
-    wheel = str(next(wheels.glob("horovod-*.whl")))
-    steps.pip("Installing Horovod", "install", "--force-reinstall", "--no-deps", wheel)
-    steps.pip("Installing Horovod's requirements", "install", wheel)
+    with tempfile.TemporaryDirectory() as scratch:
+        wheel = _for_this_python(steps, tools, next(wheels.glob("horovod-*.whl")), Path(scratch))
+        steps.pip("Installing Horovod", "install", "--force-reinstall", "--no-deps", wheel)
+        steps.pip("Installing Horovod's requirements", "install", wheel)
     _relink(steps, str(tools / "bin" / "patchelf"), mxnet["folder"])
 
 
@@ -75,18 +79,22 @@ def settings(on_gpus: bool, user: dict[str, str], built_before: dict[str, str]) 
 def toolchain(chosen: dict[str, str]) -> str:
     """A CMake file with the changes that Horovod has no variable for."""
     text = _TOOLCHAIN
-    mxnet_alone = all(f"HOROVOD_WITHOUT_{flag}" in chosen for flag in _OTHER_FRAMEWORKS.values())
-    if mxnet_alone and not any(name.startswith("HOROVOD_GPU") for name in chosen):
+    if _is_for_mxnet_alone(chosen) and not any(name.startswith("HOROVOD_GPU") for name in chosen):
         # Or even a CPU build would insist on any nvcc it finds, which may reject the compiler.
         text += "set(CMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit ON)\n"
     return text
+
+
+def _is_for_mxnet_alone(chosen: dict[str, str]) -> bool:
+    return all(f"HOROVOD_WITHOUT_{flag}" in chosen for flag in _OTHER_FRAMEWORKS.values())
 
 
 def _build_id(mxnet: dict[str, Any], chosen: dict[str, str]) -> str:
     library = Path(mxnet["folder"], "libmxnet.so")
     identity = [
         HOROVOD_VERSION,
-        sysconfig.get_config_var("EXT_SUFFIX"),
+        # The MXNet extension uses nothing of Python's, but PyTorch's does.
+        platform.machine() if _is_for_mxnet_alone(chosen) else _LIBRARY_SUFFIX,
         library.stat().st_size if library.exists() else mxnet["folder"],
         probe.version("openmpi") or (probe.program("mpicxx"), _output("mpirun", "--version")),
         sorted(chosen.items()),
@@ -121,6 +129,24 @@ def _build(steps: Steps, tools: Path, chosen: dict[str, str], wheels: Path) -> N
         )
         shutil.rmtree(wheels, ignore_errors=True)
         os.rename(finished, wheels)
+
+
+def _for_this_python(steps: Steps, tools: Path, built: Path, scratch: Path) -> str:
+    """A copy of a wheel that any Python may have built. Only names tell which: the wheel's tag,
+    and that of the library, which Horovod looks for under its own Python's."""
+    env = {**probe.environment(), "PYTHONPATH": str(tools)}
+
+    def wheel(*arguments: str) -> None:
+        steps.run("Repacking Horovod", sys.executable, "-m", "wheel", *arguments, env=env)
+
+    wheel("unpack", "--dest", str(scratch), str(built))
+    [folder] = scratch.iterdir()
+    for library in list(folder.glob("horovod/mxnet/mpi_lib.*.so")):
+        library.rename(library.with_name(f"mpi_lib{_LIBRARY_SUFFIX}"))
+    [description] = folder.glob("*.dist-info/WHEEL")
+    description.write_text(re.sub(r"Tag: \w+-\w+", "Tag: py3-none", description.read_text()))
+    wheel("pack", "--dest-dir", str(scratch), str(folder))
+    return str(next(scratch.glob("*.whl")))
 
 
 def _relink(steps: Steps, patchelf: str, mxnet_folder: str) -> None:

@@ -66,8 +66,8 @@ def _check_numpy(findings: _Findings) -> None:
     version = probe.version("numpy")
     if version is None:
         findings.bad("NumPy", "it is not installed", _INSTALL)
-    elif [int(part) for part in re.findall(r"\d+", version)[:2]] >= [1, 24]:
-        findings.bad("NumPy", f"{version} is too new for MXNet", 'Run `pip install "numpy<1.24"`.')
+    elif [int(part) for part in re.findall(r"\d+", version)[:2]] < [1, 20]:
+        findings.bad("NumPy", f"{version} is older than 1.20", _INSTALL)
     else:
         findings.good("NumPy", version)
 

@@ -15,7 +15,17 @@ from kvstore_hvd.cli import build, cuda, probe
 from kvstore_hvd.cli.steps import Steps
 
 MXNET_VERSIONS = ("1.9.1", "2.0.0b1")
-_NUMPY = "numpy>=1.20,<1.24"
+# What MXNet requires, for an environment that lacks it. Most code for MXNet uses names that NumPy
+# 1.24 has dropped, so a Python gets 1.23 if it can, and else 1.26 if it can.
+_REQUIREMENTS = {
+    "numpy": (
+        "numpy<1.24; python_version < '3.12'",
+        "numpy<2; python_version == '3.12'",
+        "numpy; python_version > '3.12'",
+    ),
+    "requests": ("requests<3",),
+    "graphviz": ("graphviz<0.9",),
+}
 
 
 def install(mxnet_version: str | None, rebuild: bool) -> None:
@@ -29,6 +39,9 @@ def install(mxnet_version: str | None, rebuild: bool) -> None:
     print(f"Logging to {steps.log}", flush=True)
 
     _add_mxnet(steps, mxnet_version)
+    missing = [name for name in _REQUIREMENTS if probe.version(name) is None]
+    wanted = [line for name in missing for line in _REQUIREMENTS[name]]
+    steps.pip("Installing MXNet's requirements", "install", "numpy>=1.20", *wanted)
     mxnet = probe.mxnet()
     if mxnet.failure:
         sys.exit(f"MXNet is installed but cannot be imported: {mxnet.failure}\nRepair it first.")
@@ -58,16 +71,16 @@ def _add_mxnet(steps: Steps, wanted: str | None) -> None:
     }
     present = bool(builds) or probe.package_folder("mxnet") is not None
     if present and (wanted is None or wanted in builds.values()):
-        steps.pip("Checking NumPy", "install", _NUMPY)
-    elif present and set(builds) != {"mxnet"}:
+        return
+    if present and set(builds) != {"mxnet"}:
         found = ", ".join(f"{name} {version}" for name, version in builds.items())
         sys.exit(
             f"Installing MXNet {wanted} would overwrite your own build ({found or 'from source'}). "
             "Leave out --mxnet to keep that build, or uninstall it first."
         )
-    else:
-        version = wanted or MXNET_VERSIONS[0]
-        steps.pip(f"Installing MXNet {version}", "install", f"mxnet=={version}", _NUMPY)
+    version = wanted or MXNET_VERSIONS[0]
+    # MXNet's metadata would have pip replace NumPy 2, and on Python 3.13 compile NumPy 1.
+    steps.pip(f"Installing MXNet {version}", "install", "--no-deps", f"mxnet=={version}")
 
 
 def _horovod_problem(mxnet: dict[str, Any]) -> str:

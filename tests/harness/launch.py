@@ -48,9 +48,7 @@ class Running(contextlib.AbstractContextManager):
             "OMPI_MCA_btl_tcp_if_include": "lo",
             "PYTHONUNBUFFERED": "",  # or the ranks' output would mix within a line
             "OMP_WAIT_POLICY": "passive",  # spinning would take the cores from the job beside it
-            # These two save a seventh of a job's start-up.
-            "PYTHONDONTWRITEBYTECODE": "",
-            "SETUPTOOLS_USE_DISTUTILS": "stdlib",
+            "PYTHONDONTWRITEBYTECODE": "",  # shortens a job's start-up
         }
         if bare:
             variables = {"PATH": PATH, "HOME": str(Path.home())}

@@ -1,8 +1,9 @@
-"""Makes `import mxnet` load the plugin, so that a script need only name the store.
+"""Makes `import mxnet` work on today's Python and NumPy, and load the plugin.
 
 Without the plugin MXNet 1.9 takes "horovod" for a local store, and each rank trains alone. So
-kvstore_hvd.pth has every Python of the environment import this module as it starts. It lies outside
-the package and imports nothing new, so that programs without MXNet do not pay for it.
+kvstore_hvd.pth has every Python of the environment import this file as it starts. It lies outside
+the plugin and imports nothing new, so that programs without MXNet do not pay for it. Nothing in
+this folder imports MXNet, or needs the plugin to be loaded.
 """
 
 import os
@@ -11,28 +12,35 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
+    from types import ModuleType
     from typing import Any
 
 SWITCH = "KVSTORE_HVD_AUTOLOAD"
 
 
 class MxnetFinder:
-    """Finds MXNet where the other finders would, and loads the plugin right after it."""
+    """Finds MXNet's modules where the other finders would, repairs each as it is run, and loads
+    the plugin right after the last. One of Horovod's modules needs a repair too."""
 
     def find_spec(self, name: str, *where: "Any") -> "ModuleSpec | None":
-        if name != "mxnet":
+        if name.partition(".")[0] != "mxnet" and name != "horovod.runner.js_run":
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         spec: Any = next(filter(None, (finder.find_spec(name, *where) for finder in others)), None)
         if spec is None or spec.loader is None:
             return spec
-        run_mxnet = spec.loader.exec_module
+        run = spec.loader.exec_module
 
-        def run_both(module: object) -> None:
-            run_mxnet(module)
-            load_plugin()
+        def run_repaired(module: "ModuleType") -> None:
+            from _kvstore_hvd_autoload import repairs
 
-        spec.loader.exec_module = run_both
+            repairs.before(module)
+            run(module)
+            repairs.after(module)
+            if name == "mxnet":
+                load_plugin()
+
+        spec.loader.exec_module = run_repaired
         return spec
 
 
