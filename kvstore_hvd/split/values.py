@@ -19,7 +19,7 @@ from mxnet.ndarray import NDArray
 # Longer containers are data, such as a vocabulary, and would be slow to walk in every call.
 LONGEST = 1000
 _OPAQUE = (
-    *(NDArray, Block, Parameter, mx.sym.Symbol, mx.Context),
+    *(NDArray, Block, Parameter, mx.sym.Symbol),
     *(type, types.ModuleType, types.FunctionType, types.MethodType),
 )
 

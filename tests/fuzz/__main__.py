@@ -27,6 +27,7 @@ def parse():
     parser.add_argument(
         "--sharded-weights", choices=["only", "none"], help="by default, a tenth of the programs"
     )
+    parser.add_argument("--split", action="store_true", help="run one process's programs so")
     parser.add_argument("--in-job", action="store_true", help=argparse.SUPPRESS)
     return parser.parse_args()
 
@@ -35,6 +36,10 @@ def main():
     arguments = parse()
     if not arguments.in_job:
         rank = [sys.executable, "-m", "fuzz", "--in-job", *sys.argv[1:]]
+        if arguments.split:
+            script = os.path.join(os.path.dirname(__file__), "under_split.py")
+            numbers = map(str, (arguments.first, arguments.seeds, arguments.shown))
+            rank = [sys.executable, "-m", "kvstore_hvd", "run", "--split", script, *numbers]
         command = [*MPIRUN, "-np", str(arguments.ranks), *rank]
         os.execvpe(command[0], command, {**SETTINGS, **os.environ})
 

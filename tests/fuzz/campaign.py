@@ -4,7 +4,6 @@ import re
 from collections import Counter
 
 from fuzz import trials
-from fuzz.programs import draw
 from fuzz.shrinking import shrink
 
 BATCH = 48
@@ -13,11 +12,13 @@ KINDS = trials.SAME, trials.ILL_CONDITIONED, trials.MXNET_REFUSED, trials.WE_REF
 
 def run(world, seeds, shown=3, say=print, sharded_weights=None):
     """Returns each seed's outcome, and says the first `shown` failures with short programs."""
-    runner, outcomes = trials.Trials(world), {}
+    return run_with(trials.Trials(world, sharded_weights), seeds, shown, say)
+
+
+def run_with(runner, seeds, shown, say):
+    outcomes = {}
     for start in range(0, len(seeds), BATCH):
-        programs = [
-            draw(seed, world.num_workers, sharded_weights) for seed in seeds[start:][:BATCH]
-        ]
+        programs = [runner.draw(seed) for seed in seeds[start:][:BATCH]]
         for program, outcome in zip(programs, runner.outcomes(programs)):
             outcomes[program.seed] = outcome
             if outcome.failed and shown:

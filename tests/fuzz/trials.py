@@ -13,6 +13,7 @@ import mxnet as mx
 import kvstore_hvd
 from fuzz import comparison
 from fuzz.interpreter import Interpreter
+from fuzz.programs import draw
 
 SAME, ILL_CONDITIONED = "same", "ill-conditioned"
 MXNET_REFUSED, WE_REFUSED, DIFFERS = "MXNet refused", "we refused", "differs"
@@ -72,8 +73,11 @@ def drain():
 class Trials:
     """All ranks call `outcomes` with the same programs, and get the same answer."""
 
-    def __init__(self, world):
-        self.world, self.ranks = world, world.num_workers
+    def __init__(self, world, sharded_weights=None):
+        self.world, self.ranks, self.sharded_weights = world, world.num_workers, sharded_weights
+
+    def draw(self, seed):
+        return draw(seed, self.ranks, self.sharded_weights)
 
     def outcomes(self, programs):
         with tempfile.TemporaryDirectory() as own:

@@ -160,7 +160,7 @@ def accumulation_and_a_penalty_on_the_weights():
         if step % 2:
             trainer.step(2)
             for parameter in net.collect_params().values():
-                parameter.zero_grad()
+                parameter.grad()[:] = 0
     return weights(net)
 
 
@@ -193,6 +193,7 @@ def a_language_model_with_a_carried_state():
             return self.out(hidden.reshape((-1, 6))), state
 
     net = Model()
+    net.rnn.initialize()
     trainer, state = trainer_for(net), net.rnn.begin_state(batch_size=6, func=xp.zeros)
     for length in (6, 6, 6, 4, 1, 6, 6):  # at first, time cannot be told from the batch by its size
         ids = xp.array(np.random.randint(9, size=(length, 6)).astype("float32"))
