@@ -305,3 +305,10 @@ print("trained")
     assert job.status
     assert "trained" in job.output
     assert "drifted apart: '2.bias' on rank 1 differs" in job.output
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("given", "used"), [("^openib", "^openib,ofi"), ("^tcp", "^tcp")])
+def test_one_host_does_without_libfabric_unless_the_user_chose(given, used):
+    code = "import os, kvstore_hvd; kvstore_hvd.create(); print('btl', os.environ['OMPI_MCA_btl'])"
+    assert f"btl {used}\n" in launch(1, "-c", code, env={"OMPI_MCA_btl": given}).check()

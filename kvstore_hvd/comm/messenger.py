@@ -41,6 +41,8 @@ class Messenger:
         self._tags = mpi().COMM_WORLD.Get_attr(mpi().TAG_UB)
         self._byte, self._new_status = mpi().BYTE, mpi().Status
         self._spin_seconds = 0 if crowded else _SPIN_SECONDS
+        # A nap is this part of the wait so far. Each waking takes a crowded core from its work.
+        self._nap_share = 1 / 2 if crowded else 1 / 16
         self._posted: list[Request] = []
 
     def gather(self, own: bytes, name: str) -> bytes:
@@ -113,7 +115,7 @@ class Messenger:
         if not result:
             with self._log.waiting(name):
                 while not (result := attempt(*arguments)):
-                    time.sleep(min((time.monotonic() - start) / 16, _LONGEST_NAP))
+                    time.sleep(min((time.monotonic() - start) * self._nap_share, _LONGEST_NAP))
         clock.note_wait(start)
         return result
 

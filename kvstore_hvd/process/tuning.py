@@ -15,8 +15,10 @@ import threadpoolctl
 from kvstore_hvd import devices, hooks
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
 from kvstore_hvd.native.library import library
+from kvstore_hvd.process import launcher
 
 _GLOO_SECONDS = 14 * 24 * 3600
+_TRANSPORTS = "OMPI_MCA_btl"
 Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -30,6 +32,7 @@ def set_defaults(timeout: float) -> None:
     os.environ.setdefault("OMPI_MCA_btl_tcp_eager_limit", str(devices.HOST.piece // 2 + 1024))
     # Without a launcher Open MPI would start a daemon, which its wheel on PyPI cannot find.
     os.environ.setdefault("OMPI_MCA_ess_singleton_isolated", "1")
+    _leave_out_libfabric()
     if "HOROVOD_AUTOTUNE" not in os.environ:
         # Buckets are fused already. Fusing them again costs two copies.
         os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
@@ -38,6 +41,15 @@ def set_defaults(timeout: float) -> None:
     os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(gloo_seconds))
     if not any(name.startswith("HOROVOD_STALL_") for name in os.environ):
         os.environ["HOROVOD_STALL_CHECK_DISABLE"] = "1"
+
+
+def _leave_out_libfabric() -> None:
+    """Ranks on one host have no use for it, and closing it can take a second of every exit."""
+    everyone, here = (os.environ.get(f"OMPI_COMM_WORLD_{name}") for name in ("SIZE", "LOCAL_SIZE"))
+    transports = os.environ.get(_TRANSPORTS, "^openib")  # which is what horovodrun sets
+    is_one_host = everyone == here if everyone else not launcher.is_rank()
+    if is_one_host and transports == "^openib":
+        os.environ[_TRANSPORTS] = "^openib,ofi"
 
 
 @contextlib.contextmanager

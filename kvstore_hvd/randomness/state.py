@@ -49,7 +49,7 @@ class State(NamedTuple):
     def pack(self) -> dict[str, Any]:
         """A small model uses few of MXNet's generators, and the rest follow from their seeds."""
         seeds = self.mxnet[:, 0].copy()
-        (used,) = (self.mxnet != _seeded(seeds)).any(axis=1).nonzero()
+        (used,) = _is_used(self.mxnet).nonzero()
         version, words, gauss = self.python
         return {
             "mxnet": (seeds, used, self.mxnet[used]),
@@ -93,5 +93,18 @@ def _seeded(seeds: np.ndarray) -> np.ndarray:
     words = np.full((WORDS + 1, len(seeds)), WORDS, "uint32")
     words[0] = seeds
     for n in range(1, WORDS):
-        words[n] = 1812433253 * (words[n - 1] ^ words[n - 1] >> 30) + n
+        words[n] = _following(words[n - 1], n)
     return words.T
+
+
+def _is_used(rows: np.ndarray) -> np.ndarray:
+    """A generator's first draw replaces all its words, so a few of them tell."""
+    used = rows[:, WORDS] != WORDS
+    for n in (1, WORDS // 2, WORDS - 1):
+        used |= rows[:, n] != _following(rows[:, n - 1], n)
+    return used
+
+
+def _following(word: np.ndarray, n: int) -> np.ndarray:
+    """The word number `n` of a seeded generator, from the one before it."""
+    return 1812433253 * (word ^ word >> 30) + n
