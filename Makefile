@@ -16,15 +16,15 @@ train: setup
 
 # One more worker than two cores, since the fault tests mostly wait.
 test: lint
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 # Whole jobs: the examples, installations, restarts and several hosts.
 test-jobs: setup
-	$(BIN)/pytest --numprocesses 3 --dist worksteal ci $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup ci $(ARGS)
 
 # CONTEXT=cpu gives each rank a CPU context of its own in place of a GPU.
 test-gpu: setup
-	TEST_CONTEXT=$(or $(CONTEXT),gpu) $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	TEST_CONTEXT=$(or $(CONTEXT),gpu) $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

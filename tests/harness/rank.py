@@ -1,5 +1,6 @@
 """The pytest plugin in each rank of a shared job. It runs the cases that it is sent."""
 
+import gc
 from multiprocessing.connection import Client
 
 import pytest
@@ -27,6 +28,7 @@ class Rank:
         if session.testsfailed:
             raise pytest.UsageError("This rank could not collect the cases.")
         items = {item.nodeid: item for item in session.items}
+        gc.freeze()  # or each full collection would walk all the modules and cases
         with Client(self._config.getoption("socket")) as self._connection:
             self._connection.send(kvstore_hvd.create().rank)
             for case in iter(self._connection.recv, None):

@@ -45,7 +45,8 @@ class Remote:
                 files = {one.path for one in item.session.items if Row.of(one) == row}
                 self._job = SharedJob(row, item.config, sorted(files))
                 self._job.connect()
-            for rank, report in self._job.run(item.nodeid):
+            case = item.nodeid.rpartition("]")[0] + "]"  # xdist adds the name of its group
+            for rank, report in self._job.run(case):
                 if report.failed:
                     failures.setdefault(report.longreprtext, []).append(rank)
                 elif report.skipped:

@@ -41,9 +41,24 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_pycollect_makeitem():
+def pytest_pycollect_makeitem(collector):
     made = yield
-    return [item for item in made if Row.of(item).takes(item)] if isinstance(made, list) else made
+    if not isinstance(made, list):
+        return made
+    cases = [item for item in made if Row.of(item).takes(item)]
+    if collector.config.pluginmanager.hasplugin("xdist"):
+        # One worker takes a whole group, or each would start every job.
+        for item in cases:
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    return cases
+
+
+def group_of(item):
+    """The first job has the most cases by far, so two workers share it."""
+    row = Row.of(item)
+    return (
+        f"{row.name}, split" if row == JOBS[0] and item.get_closest_marker("splits") else row.name
+    )
 
 
 def pytest_collection_modifyitems(items):

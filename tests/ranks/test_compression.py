@@ -88,6 +88,7 @@ def test_an_average_is_the_sum_of_what_was_sent_over_the_ranks(kv, kind):
     ids=lambda one: one["type"],
 )
 @pytest.mark.parametrize("length", [1, 7, 40, 70_001])
+@pytest.mark.under_gloo(False)
 def test_compiled_codecs_match_the_operators_that_serve_a_gpu(kv, compression, dtype, length):
     """Pinned memory takes a GPU's way, and needs no GPU."""
     flats = [mx.nd.zeros(length, context, dtype) for context in (mx.cpu(), mx.cpu_pinned())]

@@ -50,6 +50,7 @@ def clips_before_the_step(program):
         ("model_parallel.clipping.sum_before_step", clips_before_the_step),
     ],
 )
+@pytest.mark.under_gloo(False)
 def test_the_tester_sees_a_part_of_the_plugin_left_out(kv, monkeypatch, function, needs_it):
     drawn = (programs.draw(seed, 2, sharded_weights=False) for seed in itertools.count())
     chosen = list(itertools.islice(filter(needs_it, drawn), 3))
