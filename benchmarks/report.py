@@ -5,9 +5,11 @@ import statistics
 from matplotlib.figure import Figure
 
 from benchmarks import projection
+from benchmarks.scripts import ONE_PROCESS, SPLIT
 from benchmarks.suites import MODELS, ONE_RANK, PEERS, SUITES, TUNED
 
 TITLES = {
+    "unmodified": "An unmodified script: a step of ResNet-18 on 32 images of 128 px in all",
     "step": "Whole step, one host",
     "sync": "Gradient sync, one host",
     "efficiency": "A batch of ordinary size: ResNet-18, 32 images of 128 px on each rank",
@@ -50,6 +52,7 @@ def write(results, folder):
 def section(name, results):
     rows = results["suites"][name]
     body = {
+        "unmodified": _gains_of_splitting,
         "sizes": _bandwidths,
         "memory": _memory,
         "weights_memory": _memory,
@@ -94,6 +97,18 @@ def _times(rows):
         label += f", {optimizer}" if measure in ("step", "update") else ""
         lines.append([label, *(cell(name, results) for name in names)])
     return _table(["", *names], lines)
+
+
+def _gains_of_splitting(rows):
+    lines = []
+    for (_, workload, _), results in _by_case(rows).items():
+        split = results[SPLIT]["ms"]
+        cells = [f"{r['ms']:.0f} ±{r['spread'] / 2:.0%}" for r in results.values()]
+        gains = [
+            f"**{r['ms'] / split:.2f}x**" for name, r in results.items() if name in ONE_PROCESS
+        ]
+        lines.append([workload, *cells, *gains])
+    return _table(["", *results, "gain over one core", "gain over two threads"], lines)
 
 
 def _bandwidths(rows):

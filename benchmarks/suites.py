@@ -7,6 +7,7 @@ from harness.launch import launcher, run
 
 from benchmarks.jobs import GIGABIT, GLOO, TORCH_PYTHON, Job
 from benchmarks.race import Case, race
+from benchmarks.scripts import race_scripts
 
 OURS = ["ours", "ours sharded"]
 HOROVOD = ["hvd", "hvd 1 group"]
@@ -152,6 +153,10 @@ def batch_norm(rounds):
         yield from race(entries, rounds, options=options, workloads=forms)
 
 
+def unmodified(rounds):
+    return race_scripts(rounds)
+
+
 def slicing(rounds):
     options = {
         "2 slices": {"contender": "ours", "env": ONE_THREAD},
@@ -235,6 +240,7 @@ def accuracy(rounds):
 SUITES = {
     suite.__name__: suite
     for suite in (
+        unmodified,
         step,
         sync,
         efficiency,

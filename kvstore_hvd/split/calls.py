@@ -15,11 +15,9 @@ from collections.abc import Hashable
 from typing import Any
 
 import mxnet as mx
-from mxnet.gluon import HybridBlock
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.mxcompat import blocks
 from kvstore_hvd.plans.layout import even_spans
 from kvstore_hvd.split import agreement, layout, trial
 from kvstore_hvd.split.call import Call, Results
@@ -33,7 +31,7 @@ from kvstore_hvd.split.trial import Plan, Refusal
 
 # A trial costs more than a whole call, so a larger batch gets one only if its size comes again.
 _LARGE_BATCH = 1024
-_UNCLEAR_TRIALS = 8  # so many may fail for what the values happen to be
+_UNCLEAR_TRIALS = 8  # so many may fail in a row for what may pass, such as weights of no shape yet
 
 
 class Whole(enum.Enum):
@@ -49,6 +47,7 @@ class _Kind:
 
     sizes: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     plans: dict[tuple[Axes, int], Plan] = dataclasses.field(default_factory=dict)
+    unclear_trials: int = 0
     is_refused: bool = False
     fails_if_tiny: bool = False
 
@@ -113,11 +112,12 @@ class Splitter:
         if isinstance(verdict, Plan):
             return self._adopt(call, kind, verdict, plan)
         tally.note_reason(call, verdict)
+        if not verdict.is_lasting and kind.unclear_trials < _UNCLEAR_TRIALS:
+            kind.unclear_trials += 1
+            kind.plans.clear()
+            return Whole.FOR_NOW
         if is_tiny and not plan:
             kind.fails_if_tiny = True
-            return Whole.FOR_NOW
-        if not verdict.is_lasting and sum(kind.sizes.values()) < _UNCLEAR_TRIALS:
-            kind.plans.clear()
             return Whole.FOR_NOW
         return self._refuse(call, kind, verdict, was_split=bool(plan and not plan.is_doubted))
 
@@ -125,23 +125,14 @@ class Splitter:
         if earlier and earlier.axes == plan.axes:
             plan.uses, plan.operators = earlier.uses, earlier.operators | plan.operators
         self._axes[call.structure] = plan.axes
+        kind.unclear_trials = 0
         kind.plans[plan.axes, layout.count_samples(call.shapes, plan.axes) or 0] = plan
         return plan
 
     def _is_worth_a_trial(self, call: Call, kind: _Kind, samples: int) -> bool:
         if self._new_trials > 32 + self._calls // 16:  # no two of its calls are alike
             return False
-        if kind.sizes[samples] == 1 and samples > _LARGE_BATCH:
-            return False
-        # The script's own first call must draw the weights and make the graphs.
-        return sum(kind.sizes.values()) > 1 or self._was_called(call)
-
-    def _was_called(self, call: Call) -> bool:
-        if any(map(mxcompat.deferred_init, call.reach.parameters)):
-            return False
-        hybrids = (block for block in call.reach.blocks if isinstance(block, HybridBlock))
-        first = next((block for block in hybrids if blocks.is_hybridized(block)), None)
-        return first is None or blocks.is_compiled(first)
+        return kind.sizes[samples] > 1 or samples <= _LARGE_BATCH
 
     def _refuse(self, call: Call, kind: _Kind, refusal: Refusal, was_split: bool = False) -> Whole:
         kind.is_refused = True

@@ -13,10 +13,12 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import mxnet as mx
+from mxnet.gluon import HybridBlock, Parameter
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.hooks import Method, wrap
+from kvstore_hvd.mxcompat import methods
 from kvstore_hvd.split import internals
 from kvstore_hvd.split.graphs import BATCH_NORM, REDUCING, Graph, Reduction, without_noise
 
@@ -26,6 +28,10 @@ _OF_GRAPHS = "create", "invoke", "free"  # 2.0's functions behind a CachedOp
 
 class UnsplittableError(BaseException):
     """Ends a call that cannot be split. It is no Exception, which the script might catch."""
+
+
+class UnreadyError(UnsplittableError):
+    """Ends a call that would draw new weights or make a graph, as only a whole call may."""
 
 
 class Trace:
@@ -78,6 +84,8 @@ def install() -> None:
     wrap(mx.nd.CachedOp, "__call__")(_call_graph)
     wrap(mx.nd.CachedOp, "__del__")(_forget_graph)
     wrap(NDArray, "asnumpy")(_read)
+    wrap(Parameter, methods.FINISH_DEFERRED_INIT)(_initialize)
+    wrap(HybridBlock, internals.BUILD_GRAPH)(_build_graph)
     if internals.PACKED_FUNCTION:
         wrap(internals.PACKED_FUNCTION, "__call__")(_call_packed)
 
@@ -160,3 +168,17 @@ def _read(original: Method, array: NDArray) -> Any:
     if trace := current():
         raise trace.refuse("reads the values of an array into Python")
     return original(array)
+
+
+def _initialize(original: Method, parameter: Parameter) -> None:
+    """Leaves the drawing of a weight to a whole call, where it comes as in one process."""
+    if current() and mxcompat.deferred_init(parameter):
+        raise UnreadyError("it makes new weights in each call")
+    original(parameter)
+
+
+def _build_graph(original: Method, block: HybridBlock, *args: Any, **kwargs: Any) -> None:
+    """Leaves the making of a graph to a whole call, since it may keep that call's shapes."""
+    if current():
+        raise UnreadyError("it makes a new graph in each call")
+    original(block, *args, **kwargs)

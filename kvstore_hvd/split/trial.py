@@ -22,7 +22,7 @@ from kvstore_hvd.split import batch_norm, layout, sandbox
 from kvstore_hvd.split.call import Call
 from kvstore_hvd.split.exchange import Division
 from kvstore_hvd.split.layout import Axes, Layout
-from kvstore_hvd.split.operators import UnsplittableError
+from kvstore_hvd.split.operators import UnreadyError, UnsplittableError
 from kvstore_hvd.split.sandbox import Run, Sandbox, pattern
 
 # A plan is tried again after so many uses, and then after every multiple of the last number.
@@ -126,6 +126,8 @@ class _Trial:
         refusal = None
         try:
             run = self._sandbox.run(inputs)
+        except UnreadyError as error:
+            refusal = Refusal(str(error), is_lasting=False)
         except UnsplittableError as error:
             refusal = Refusal(str(error), is_located=True)
         except Exception as error:

@@ -1,0 +1,67 @@
+"""Races plain_script.py as it is and under --split. It takes no orders, so it is stopped and
+continued from outside, and the step in which that happens is left out."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+from harness.launch import PATH, launcher
+
+SCRIPT = Path(__file__).with_name("plain_script.py")
+SPLIT = "--split on 2 ranks"
+ONE_PROCESS = "one process, one core", "one process, 2 threads"
+WARM_UP, TURN = 10, 3  # steps; the first trials of --split fall into the warm-up
+
+
+class Script(contextlib.AbstractContextManager):
+    def __init__(self, command, env):
+        variables = {**os.environ, "PATH": PATH, "OMPI_MCA_btl_tcp_if_include": "lo", **env}
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
+        self._process = psutil.Popen(list(map(str, command)), env=variables, **streams)
+
+    def __exit__(self, *_):
+        for process in self._family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._process.wait()
+
+    def steps(self, count):
+        for process in self._family():
+            process.resume()
+        lines = (line for line in self._process.stdout if line.startswith("step"))
+        times = [float(line.split()[1]) for _, line in zip(range(count + 1), lines)]
+        if len(times) <= count:
+            raise RuntimeError("The script has ended.")
+        for process in self._family():
+            process.suspend()
+        return times[1:]
+
+    def _family(self):
+        return [self._process, *self._process.children(recursive=True)]
+
+
+def race_scripts(rounds):
+    stock = {"KVSTORE_HVD_AUTOLOAD": "0"}
+    core = "taskset", "--cpu-list", min(os.sched_getaffinity(0))
+    contenders = {
+        SPLIT: ([*launcher(2, "mpirun"), "kvstore-hvd", "run", "--split"], {}),
+        ONE_PROCESS[0]: ([*core, sys.executable], {**stock, "OMP_NUM_THREADS": "1"}),
+        ONE_PROCESS[1]: ([sys.executable], {**stock, "OMP_NUM_THREADS": "2"}),
+    }
+    for front_end in ("Gluon", "Module"):
+        with contextlib.ExitStack() as stack:
+            scripts, turns = {}, {name: [] for name in contenders}
+            for name, (command, env) in contenders.items():
+                scripts[name] = stack.enter_context(Script([*command, SCRIPT, front_end, 32], env))
+                scripts[name].steps(WARM_UP)
+            for number in range(rounds):
+                for name in list(scripts)[:: -1 if number % 2 else 1]:
+                    turns[name].append(float(np.median(scripts[name].steps(TURN))))
+        for name, times in turns.items():
+            low, median, high = np.percentile(times, [25, 50, 75])
+            case = {"measure": "step", "workload": front_end, "optimizer": "sgd", "contender": name}
+            yield {**case, "ms": median, "spread": (high - low) / median, "turns": times}
