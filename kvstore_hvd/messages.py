@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import os
 import sys
 import warnings
@@ -27,6 +28,14 @@ class Once:
 
 def warn(text: str) -> None:
     warnings.warn(text, stacklevel=script_frame()[1] - 1)
+
+
+def loop_has_run_out() -> bool:
+    """For an iterator that is being dropped: whether the script's `for` has ended by itself."""
+    frame = script_frame()[0]
+    # In Python 3.12, f_lasti may point into the cache that follows an instruction.
+    begun = [one for one in dis.get_instructions(frame.f_code) if one.offset <= frame.f_lasti]
+    return begun[-1].opname == "FOR_ITER"
 
 
 def script_frame() -> tuple[FrameType, int]:

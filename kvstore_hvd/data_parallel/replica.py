@@ -97,6 +97,7 @@ class Replica(abc.ABC):
     def set_batch_size(self, total: float, has_followers: bool) -> None:
         """`total` is the sum of what the ranks have given to this step."""
         self.optimizer.rescale_grad = self.group.size / total
+        self._samplers.count(total if self.setup.options.average else total / self.group.size)
 
     def count_step(self) -> None:
         self.steps += 1

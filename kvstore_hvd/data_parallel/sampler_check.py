@@ -6,6 +6,7 @@ that it begins, and the ranks compare their notes in the next step.
 
 from __future__ import annotations
 
+import collections
 import itertools
 import weakref
 
@@ -14,6 +15,9 @@ from kvstore_hvd.comm.group import Group
 
 # For each sampler: its rank, its number of ranks, and all that decides its latest pass's order.
 _unchecked: weakref.WeakKeyDictionary[object, tuple[int, int, str]] = weakref.WeakKeyDictionary()
+# For each Trainer and Module: the sum of its steps' batch sizes, and the last of those.
+samples_stepped: dict[str, float] = collections.defaultdict(float)
+latest_batch: dict[str, float] = {}
 
 
 def note(sampler: object, rank: int, ranks: int, order: str) -> None:
@@ -37,6 +41,10 @@ class SamplerCheck:
                 del _unchecked[sampler]
         if passes:
             handshake.request(self._group, "the check of the samplers", self._service, passes)
+
+    def count(self, samples: float) -> None:
+        samples_stepped[self._service] += samples
+        latest_batch[self._service] = samples
 
     def _serve(self, requests: dict[int, handshake.Facts]) -> None:
         distinct = {frozenset(passes): rank for rank, passes in reversed(requests.items())}

@@ -47,6 +47,11 @@ def current() -> Job:
     return running
 
 
+def steps() -> int:
+    """Those that all Trainers and Modules of this rank have taken."""
+    return running.collective_log.steps if running else 0
+
+
 def enter(options: Options, comm: Any = None, is_hidden: bool = False) -> Group:
     """Starts the job if need be, and returns the group of `comm`, or of all ranks that the script
     knows of. In a job that was started with `is_hidden`, that is this rank alone."""

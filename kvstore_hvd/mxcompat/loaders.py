@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any, Callable
 
+import mxnet as mx
+import numpy as np
+from mxnet.gluon import data
 from mxnet.gluon.data import BatchSampler, DataLoader, dataloader
+from mxnet.ndarray import NDArray
 
 MODULE: Any = dataloader
 Prefetcher = MODULE._MultiWorkerIter
 WORKER_START, FETCH_NEXT = "_worker_initializer", "_push_next"
+NativeLoader = getattr(MODULE, "_MXThreadedDataLoader", None)  # MXNet 2.0 has it
+load_in_thread = MODULE._thread_worker_fn
 
+dataset: Callable[[DataLoader], Any] = attrgetter("_dataset")
+sampler_batches: Callable[[DataLoader], Iterable[Any]] = attrgetter("_batch_sampler")
+pool: Callable[[object], Any] = attrgetter("_worker_pool")
 leftover: Callable[[BatchSampler], list[int]] = attrgetter("_prev")
 
 
@@ -48,16 +58,55 @@ def has_workers(loader: DataLoader) -> bool:
     return bool(vars(loader).get("_num_workers"))
 
 
-def submit(prefetcher: Any, samples: Any, around: Callable[..., object] | None) -> None:
-    """Has a worker load a batch. A process runs `around(load, *arguments)`, if that is given."""
-    call: tuple[Any, ...] = (
-        prefetcher._worker_fn,
-        samples,
-        prefetcher._batchify_fn,
-        prefetcher._dataset,
-    )
-    if around and prefetcher._dataset is None:  # threads are given the data set
-        call = around, *call
-    result = prefetcher._worker_pool.apply_async(call[0], call[1:])
+def task(prefetcher: Any, samples: Any) -> tuple[Any, ...]:
+    """The function by which a worker loads a batch, and its arguments."""
+    return prefetcher._worker_fn, samples, prefetcher._batchify_fn, prefetcher._dataset
+
+
+def has_threads(prefetcher: Any) -> bool:
+    return prefetcher._dataset is not None  # processes have their own
+
+
+def expect(prefetcher: Any, result: object) -> None:
+    """The next batch will come from `result.get`."""
     prefetcher._data_buffer[prefetcher._sent_idx] = result
     prefetcher._sent_idx += 1
+
+
+def is_plain(loader: Any) -> bool:
+    """Whether it is a DataLoader that makes one batch for each of its batch sampler's."""
+    is_stock = getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+    return is_stock and getattr(loader, "_mx_iter", None) is None
+
+
+def stop_reloading(loader: DataLoader) -> None:
+    """MXNet 1.9's `auto_reload` begins each pass by itself."""
+    if getattr(loader, "auto_reload", False):
+        loader.auto_reload = False
+        loader.clean()
+
+
+def make_batch(loader: Any, samples: list[Any]) -> Any:
+    batch = loader._batchify_fn(samples)
+    if loader._pin_memory:
+        return MODULE._as_in_context(batch, mx.cpu_pinned(loader._pin_device_id))
+    return batch
+
+
+def only_looks_up(samples: Any) -> bool:
+    """Whether a data set is known to do nothing but index what is in memory."""
+    kind = type(samples)
+    if kind is data.ArrayDataset:
+        return all(map(only_looks_up, samples._data))
+    if kind is data.SimpleDataset:
+        return only_looks_up(samples._data)
+    if kind.__getitem__ is data.dataset._DownloadedDataset.__getitem__:
+        return samples._transform is None
+    return kind in (list, tuple, range, np.ndarray, NDArray, mx.np.ndarray)
+
+
+def draws_once(batches: Any) -> bool:
+    """Whether a batch sampler is known to settle a whole pass when that begins."""
+    if type(batches) is not BatchSampler or batches._last_batch == "rollover":
+        return False
+    return type(batches._sampler) in (data.RandomSampler, data.SequentialSampler)

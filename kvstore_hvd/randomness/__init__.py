@@ -10,6 +10,7 @@ the global generators of MXNet, NumPy and Python, where any operator or script f
     weights     in an initializer                 all ranks
     stage       in a Pipeline's blocks            the ranks that share that stage's sliced layers
     slice       between sliced layers             no other rank of the model
+    loading     in a data set, under --split      no other rank
 
 A stage's and a slice's stream branch off the one before them when they are first needed, so they
 follow from the script's seed. Initializers use the script's stream for each library that the script
@@ -163,6 +164,17 @@ def in_stage(rank: int) -> Iterator[None]:
         _swap(stream)
 
 
+@contextlib.contextmanager
+def for_loading(rank: int) -> Iterator[None]:
+    """For the samples that this rank loads on behalf of all."""
+    stream = _stream(f"loading {rank}", State.read)
+    stream.swap()
+    try:
+        yield
+    finally:
+        stream.swap()
+
+
 def use_slice(number: int | None) -> None:
     """What follows is computed on this slice, or with None on whole arrays."""
     if _thread.slice and _thread.slice[0] != number:
@@ -308,10 +320,19 @@ def digests() -> list[int]:
     return State.read().digests()
 
 
-def seed_worker(digests: Sequence[int], place: Sequence[int]) -> None:
+def seed_worker(digests: Sequence[int], place: Sequence[int], in_thread: bool = False) -> None:
     """Makes what a loader's worker draws follow from those, and from the batch's place."""
     sequences = [np.random.SeedSequence([digest, n, *place]) for n, digest in enumerate(digests)]
     for_mxnet, for_numpy, for_python = (one.generate_state(1).item() for one in sequences)
     generators.seed(for_mxnet >> 1)
-    np.random.seed(for_numpy)
-    random.seed(for_python)
+    if not in_thread:  # which shares these two with the script
+        np.random.seed(for_numpy)
+        random.seed(for_python)
+
+
+def run_seeded(
+    digests: Sequence[int], place: Sequence[int], load: Callable[..., Any], *arguments: object
+) -> Any:
+    """The task of a loader's worker."""
+    seed_worker(digests, place)
+    return load(*arguments)

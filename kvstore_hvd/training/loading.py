@@ -6,10 +6,9 @@ epoch, not on the worker that happens to load it.
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, Callable
 
 from mxnet.gluon.data import BatchSampler, DataLoader
 
@@ -18,7 +17,18 @@ from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import loaders
 from kvstore_hvd.training import sampler as samplers
 from kvstore_hvd.training.batches import Batches, Counted, drawing
+from kvstore_hvd.training.loading_threads import ThreadedPass
 from kvstore_hvd.training.sampler import DistributedSampler
+
+_THREADS = "horovod_threads"
+
+
+class Placed(list[Any]):
+    """A batch's indices, with what its random numbers are to follow from."""
+
+    def __init__(self, indices: Iterable[Any], seeds: list[int], place: tuple[int, ...]) -> None:
+        super().__init__(indices)
+        self.seeds, self.place = seeds, place
 
 
 def install() -> None:
@@ -46,12 +56,23 @@ def _hook_prefetching() -> None:
         """Seeds a worker by the batch's place in the epoch."""
         if not (batches := _batches_of(prefetcher)):
             return original(prefetcher)
-        if (samples := next(batches, None)) is not None:
-            around = None
-            for sampler, move in batches.undelivered[-1].items():
-                place = samplers.place_of(sampler, move.position)
-                around = functools.partial(_seeded, _scripts_seeds(sampler), place)
-            loaders.submit(prefetcher, samples, around)
+        if (samples := next(batches, None)) is None:
+            return
+        seeding = None
+        if isinstance(samples, Placed):
+            seeding, samples = (samples.seeds, samples.place), list(samples)
+        for sampler, move in batches.undelivered[-1].items():
+            seeding = _scripts_seeds(sampler), samplers.place_of(sampler, move.position)
+        pool, call = loaders.pool(prefetcher), loaders.task(prefetcher, samples)
+        if not seeding:
+            result = pool.apply_async(call[0], call[1:])
+        elif loaders.has_threads(prefetcher):
+            result = (
+                vars(prefetcher).setdefault(_THREADS, ThreadedPass(pool)).submit(*seeding, call)
+            )
+        else:
+            result = pool.apply_async(randomness.run_seeded, (*seeding, *call))
+        loaders.expect(prefetcher, result)
 
     @wrap(loaders.Prefetcher, "__next__")
     def hand_over(original: Method, prefetcher: object) -> object:
@@ -90,14 +111,17 @@ def _hook_loader() -> None:
         iterator = original(loader)
         if loaders.has_workers(loader) or not inspect.isgenerator(iterator):
             return iterator
-        return _counting(loader, iterator)
+        return with_batch_sampler(loader, Counted(batches, prefetched=False), lambda: iterator)
 
 
-def _counting(loader: DataLoader, iterator: Iterator[object]) -> Iterator[object]:
-    """A loader without workers asks for its batch sampler once, when it makes its first batch."""
+def with_batch_sampler(
+    loader: DataLoader, stand_in: Iterable[Any], begin: Callable[[], Iterator[object]]
+) -> Iterator[object]:
+    """A pass of a loader asks for the batch sampler once, before it gives its first batch."""
     own = loaders.batch_sampler(loader)
-    loaders.set_batch_sampler(loader, Counted(own, prefetched=False))
+    loaders.set_batch_sampler(loader, stand_in)
     try:
+        iterator = begin()
         first = [next(iterator)]
     except StopIteration:
         return
@@ -143,8 +167,3 @@ def _scripts_seeds(sampler: DistributedSampler) -> list[int]:
     if not (seeds := samplers.worker_seeds(sampler)):
         seeds += randomness.digests()
     return seeds
-
-
-def _seeded(seeds: list[int], place: tuple[int, ...], load: Method, *arguments: object) -> object:
-    randomness.seed_worker(seeds, place)
-    return load(*arguments)

@@ -20,6 +20,7 @@ from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import metrics
 from kvstore_hvd.mxcompat.metrics import Metric, State, metric
 from kvstore_hvd.process import launcher
+from kvstore_hvd.training import passes
 from kvstore_hvd.training.metric_code import uses
 
 RECORD = "horovod_record"
@@ -35,6 +36,7 @@ class Record:
         self.updates = 0
         self.merged: str | None = None  # its figures, when it was given all ranks' state
         self.paused = False
+        self.padded: passes.Pass | None = None  # a pass whose repeated samples it has had
 
     def __reduce__(self) -> tuple[object, ...]:
         """A metric that a script has pickled opens without the plugin."""
@@ -84,6 +86,15 @@ def _adopt(kind: Any) -> None:
                 _note_update(self)
             return original(self, *args, **kwargs)
 
+    if "update" in vars(kind):
+
+        @wrap(kind, "update")
+        def note_repeats(original: Method, self: Metric, /, *args: Any, **kwargs: Any) -> object:
+            """Notes a batch in which a sampler has repeated a sample."""
+            if (latest := passes.latest()) and latest.has_repeats:
+                record_of(self).padded = latest
+            return original(self, *args, **kwargs)
+
     for name in vars(kind).keys() & {"reset", "reset_local"}:
         wrap(kind, name)(functools.wraps(_reset)(functools.partial(_reset, name == "reset_local")))
 
@@ -93,7 +104,7 @@ def _reset(is_local: bool, original: Method, one: Metric, /, *args: Any, **kwarg
     record = vars(one).get(RECORD)
     if isinstance(record, Record) and not record.paused:
         if not is_local:
-            record.batches, record.updates = [], 0
+            record.batches, record.updates, record.padded = [], 0, None
         record.first_local, record.merged = len(record.batches), None
     return original(one, *args, **kwargs)
 

@@ -55,6 +55,11 @@ def merged(one: Metric, group: Group) -> Metric:
                 f"The metric '{one.name}' was given all ranks' state, and has had more batches "
                 "since. Call its reset() before the next evaluation."
             )
+        if record.padded and record.padded.is_evaluation:
+            raise ValueError(
+                f"The metric '{one.name}' has had samples twice, since a DistributedSampler has "
+                "repeated them to even the ranks' shares. To evaluate, make it with pad=False."
+            )
         share: Any = None
         if record.merged is None:
             share = custom_metrics.share(one) if is_custom else _share(one)

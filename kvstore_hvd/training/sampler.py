@@ -8,7 +8,7 @@ when the script gets that batch (batches.py).
 
 from __future__ import annotations
 
-import dis
+import contextlib
 import itertools
 import operator
 import threading
@@ -23,6 +23,7 @@ from kvstore_hvd.plans.epochs import EpochOrder, EpochSplit
 from kvstore_hvd.store import Horovod
 from kvstore_hvd.training import batches, positions
 from kvstore_hvd.training.batches import Move
+from kvstore_hvd.training.passes import Pass
 from kvstore_hvd.training.positions import Position
 
 Saved = dict[str, Any]  # one rank's sampler, as a checkpoint holds it
@@ -61,6 +62,7 @@ class DistributedSampler(mx.gluon.data.Sampler):
         self._before_look: tuple[Any, ...] | None = None
         self._version = 0  # counts the times that the position has been set from outside
         self._receiving_thread = threading.get_ident()
+        self._pass: Pass | None = None  # the latest
 
     @property
     def epoch(self) -> int:
@@ -69,6 +71,7 @@ class DistributedSampler(mx.gluon.data.Sampler):
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's order. Without this call the passes count up from 0."""
+        self._pass = None
         if epoch != self._at.epoch or self._at.begun:
             self._at = Position(operator.index(epoch))
             self._version += 1
@@ -91,7 +94,7 @@ class DistributedSampler(mx.gluon.data.Sampler):
                 if reader := batches.drawing():
                     reader.drew(self, before, Move(at, version), sample)
                 else:
-                    self._deliver(Move(at, version))
+                    self._deliver(Move(at, version), is_direct=True)
                 yield sample
         except GeneratorExit:
             self._dropped_at(at)
@@ -120,7 +123,7 @@ class DistributedSampler(mx.gluon.data.Sampler):
             self._length, (self._seed, at.epoch) if self._shuffle else None, at.by_table
         )
 
-    def _deliver(self, move: Move) -> None:
+    def _deliver(self, move: Move, is_direct: bool = False) -> None:
         at = move.position
         if not self._is_current(move):
             if self._resumed and at.begun:
@@ -131,22 +134,41 @@ class DistributedSampler(mx.gluon.data.Sampler):
             return
         if at.begun and not (self._at.begun and self._at.epoch == at.epoch) and self._ranks > 1:
             sampler_check.note(self, self._rank, self._ranks, self._describe(at))
+        self._note(at, is_direct)
         self._at, self._resumed, self._receiving_thread = at, False, threading.get_ident()
+
+    def _note(self, at: Position, is_direct: bool) -> None:
+        if not at.begun:
+            if self._pass and self._at.begun:
+                self._pass.end()
+            return
+        if not (self._pass and self._at.begun and self._at.epoch == at.epoch):
+            self._pass = Pass()
+        self._pass.enter()
+        self._pass.drawn_directly += is_direct
+        places = self._own_places(at)
+        if places and at.taken >= len(places) and places[-1] >= self._length - len(at.skipped):
+            self._pass.has_repeats = True
+
+    @contextlib.contextmanager
+    def _unpadded(self) -> Iterator[None]:
+        """For a pass that is known to be an evaluation."""
+        before, self._division = self._division, self._division._replace(pad=False)
+        try:
+            yield
+        finally:
+            self._division = before
 
     def _dropped_at(self, at: Position) -> None:
         """A loop over `zip` or `islice` may take the last batch and never ask for another. If such
         a loop has run out, the epoch is over. One that `break` has left may have been stopped."""
         if at is not self._at or not at.begun or at.ahead or at.carried:
             return
-        length = self._length - len(at.skipped)
-        if at.taken >= len(self._division.places(length, at.start, self._rank)):
-            frame = messages.script_frame()[0]
-            # In Python 3.12, f_lasti may point into the cache that follows an instruction.
-            begun = [
-                one for one in dis.get_instructions(frame.f_code) if one.offset <= frame.f_lasti
-            ]
-            if begun[-1].opname == "FOR_ITER":
-                self._at = Position(at.epoch + 1)
+        if at.taken >= len(self._own_places(at)) and messages.loop_has_run_out():
+            self._at = Position(at.epoch + 1)
+
+    def _own_places(self, at: Position) -> range:
+        return self._division.places(self._length - len(at.skipped), at.start, self._rank)
 
     def _describe(self, at: Position) -> str:
         """All that the ranks must agree on. With unequal shares, one may reach an epoch first."""
@@ -160,10 +182,10 @@ class DistributedSampler(mx.gluon.data.Sampler):
         """Scripts often take one batch for its shapes, which must not count as an epoch."""
         before, self._before_look = self._before_look, ()
         if before is None:
-            self._before_look = self._at, self._resumed, _steps()
+            self._before_look = self._at, self._resumed, job.steps()
         elif before and self._at.begun and self._at.epoch == before[0].epoch:
             is_one_batch = self._at.taken - before[0].taken <= batch_size
-            if is_one_batch and _steps() == before[2]:
+            if is_one_batch and job.steps() == before[2]:
                 self._at, self._resumed = before[:2]
 
     def _is_current(self, move: Move) -> bool:
@@ -184,6 +206,8 @@ class DistributedSampler(mx.gluon.data.Sampler):
                 "resumed run would skip samples. Let a DataLoader prefetch, by its num_workers and "
                 "thread_pool, or save between epochs."
             )
+        if self._pass:
+            self._pass.check_trained(self._ranks)
         return {**self._settings(), "position": positions.to_plain(self._at)}
 
     def _settings(self) -> Saved:
@@ -214,19 +238,23 @@ class DistributedSampler(mx.gluon.data.Sampler):
     def _resume(self, saved: Saved, position: Position, seeds: list[int]) -> None:
         self._worker_seeds, self._before_look = list(seeds), None
         self._seed, self._shuffle = saved["seed"], saved.get("shuffle", self._shuffle)
-        self._at, self._resumed = position, True
+        self._at, self._resumed, self._pass = position, True, None
         self._version += 1
-
-
-def _steps() -> int:
-    return job.running.collective_log.steps if job.running else 0
 
 
 # For checkpoints and loaders. As public methods, they would be a part of the sampler's interface.
 # ruff: noqa: SLF001
-settings_of, saved_form = DistributedSampler._settings, DistributedSampler._saved
-resumed_position, resume = DistributedSampler._resumed_position, DistributedSampler._resume
 is_current, place_of = DistributedSampler._is_current, DistributedSampler._place_of
 resumed_carried = DistributedSampler._resumed_carried
-forget_first_look = DistributedSampler._forget_first_look
+forget_first_look, unpadded = DistributedSampler._forget_first_look, DistributedSampler._unpadded
+# A DistributedLoader has the rest too.
+settings_of, saved_form = operator.methodcaller("_settings"), operator.methodcaller("_saved")
 worker_seeds = operator.attrgetter("_worker_seeds")
+
+
+def resumed_position(sampler: Any, everyones: Sequence[Saved]) -> Any:
+    return sampler._resumed_position(everyones)
+
+
+def resume(sampler: Any, saved: Saved, position: Any, seeds: list[int]) -> None:
+    sampler._resume(saved, position, seeds)

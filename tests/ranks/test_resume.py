@@ -103,15 +103,12 @@ def test_loading_weights_alone_leaves_the_generators(kv, folder):
 
 
 class Jittered(gluon.data.Dataset):
-    def __init__(self, noisy):
-        self.noisy = noisy
-
     def __len__(self):
         return 42
 
     def __getitem__(self, index):
         noise = np.random.rand() + random.random() + mx.nd.random.uniform().asscalar()
-        return np.array([index, noise * self.noisy], "float32")
+        return np.array([index, noise], "float32")
 
 
 LOADERS = {
@@ -125,13 +122,14 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("options", LOADERS.values(), ids=LOADERS)
+@pytest.mark.filterwarnings("ignore:This data set draws")
 def test_batches_after_a_resume_at_any_place(kv, folder, options):
     net = Side(kv).start(mlp())
     trainer = Side(kv).trainer(net)
 
     def make():
         sampler = DistributedSampler(42, kv, seed=3)
-        data = Jittered(noisy="thread_pool" not in options)
+        data = Jittered()
         return sampler, gluon.data.DataLoader(data, 4, sampler=sampler, **options)
 
     def run(sampler, loader, saves=None):
@@ -152,7 +150,7 @@ def test_batches_after_a_resume_at_any_place(kv, folder, options):
     saves = []
     expected = run(*make(), saves)
     noise = [row[1] for batch in expected for row in batch]
-    assert len(set(noise)) == (1 if "thread_pool" in options else len(noise))
+    assert len(set(noise)) == len(noise)
     sampler, loader = make()
     for number, batches in enumerate(saves):
         checkpoint.load(folder / str(number), net, trainer, sampler)
@@ -178,7 +176,7 @@ def test_the_scripts_seed_reaches_the_workers(kv):
     def first_batch(seed):
         seed_all(seed)
         sampler = DistributedSampler(42, kv)
-        loader = gluon.data.DataLoader(Jittered(True), 4, sampler=sampler, num_workers=1)
+        loader = gluon.data.DataLoader(Jittered(), 4, sampler=sampler, num_workers=1)
         # Python's pool can hang if it is ended while a worker hands over a batch.
         return [batch.asnumpy().tolist() for batch in loader][0]  # noqa: RUF015
 
