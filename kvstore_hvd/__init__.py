@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 __all__ = [
+    "DistributedLoader",
     "DistributedSampler",
     "Horovod",
     "Mesh",
@@ -41,6 +42,7 @@ else:
     from kvstore_hvd.model_parallel.sharded.shard import shard_parameters
     from kvstore_hvd.store import Horovod, create
     from kvstore_hvd.training.join import join
+    from kvstore_hvd.training.loader import DistributedLoader
     from kvstore_hvd.training.metrics import reduce_metric
     from kvstore_hvd.training.preemption import preempted
     from kvstore_hvd.training.sampler import DistributedSampler

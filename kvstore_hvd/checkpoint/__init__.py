@@ -20,11 +20,10 @@ from kvstore_hvd import mxcompat
 from kvstore_hvd.checkpoint import background as in_background
 from kvstore_hvd.checkpoint import capture, folder, manifest, owners, reader
 from kvstore_hvd.checkpoint.restore import LoadPlan
-from kvstore_hvd.checkpoint.training import Net, Several, TrainingState
+from kvstore_hvd.checkpoint.training import Net, Sampler, Several, TrainingState
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.files import StrPath, local_path
 from kvstore_hvd.store import Horovod
-from kvstore_hvd.training.sampler import DistributedSampler
 
 __all__ = ["exists", "load", "save"]
 
@@ -34,7 +33,7 @@ def save(
     path: StrPath,
     net: Several[Net],
     trainer: Several[Trainer] | None = None,
-    sampler: Several[DistributedSampler] | None = None,
+    sampler: Several[Sampler] | None = None,
     extra: object = None,
     kvstore: Horovod | None = None,
     *,
@@ -44,7 +43,8 @@ def save(
     """Replaces the checkpoint in the folder `path`, in one atomic step. All ranks must call it.
 
     `net` is a Block, a Pipeline or a Module. It, `trainer` and `sampler` may each be a list or a
-    dict of several. `extra` holds the user's own values; rank 0's are kept.
+    dict of several. `sampler` is a DistributedSampler or a DistributedLoader.
+    `extra` holds the user's own values; rank 0's are kept.
     `kvstore` names all the ranks that hold the model, where the Trainer's store or Mesh does not.
     With neither, each caller saves by itself, and the last to finish wins.
     The folder keeps the last `keep` checkpoints: by default as many as the last save asked for,
@@ -75,7 +75,7 @@ def load(
     path: StrPath,
     net: Several[Net],
     trainer: Several[Trainer] | None = None,
-    sampler: Several[DistributedSampler] | None = None,
+    sampler: Several[Sampler] | None = None,
     kvstore: Horovod | None = None,
 ) -> Any:
     """Restores what it is given, and returns the saved `extra`. All ranks must call it.

@@ -15,7 +15,7 @@ from kvstore_hvd.plans.row_shards import Region, RowShard
 
 NAME = "manifest.json"
 FORMAT = "kvstore_hvd checkpoint"
-VERSION = 4
+VERSION = 5
 GENERATION = re.compile(r"data-[0-9a-f]{32}")
 DATA_FILE = re.compile(r"rank\d+\.(bin|part)|manifest\.json")
 

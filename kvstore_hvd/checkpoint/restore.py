@@ -22,7 +22,7 @@ from kvstore_hvd.checkpoint.capture import factor_name
 from kvstore_hvd.checkpoint.learners import Learner
 from kvstore_hvd.checkpoint.manifest import trained_names
 from kvstore_hvd.checkpoint.reader import Reader
-from kvstore_hvd.checkpoint.training import TrainingState
+from kvstore_hvd.checkpoint.training import Sampler, TrainingState
 from kvstore_hvd.checkpoint.trees import Array
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import drift
@@ -34,9 +34,7 @@ from kvstore_hvd.params.rows import with_all_rows
 from kvstore_hvd.plans.layout import Span
 from kvstore_hvd.plans.row_shards import Region
 from kvstore_hvd.randomness import held
-from kvstore_hvd.training.positions import Position
 from kvstore_hvd.training.sampler import (
-    DistributedSampler,
     Saved,
     resume,
     resumed_position,
@@ -91,12 +89,12 @@ class LoadPlan:
                 self._set_compression_memory(learner, learner.replica.group)
         if "ranks" in self._content:
             gradients.restore(training, self._saved, self._same_learners)
-        for prefix, sampler in training.samplers.items():
+        if training.learners and "random" in self._content:
+            self._set_generators(self._content["random"])
+        for prefix, sampler in training.samplers.items():  # a loader looks at those generators
             everyones = self._content.get("worker_seeds", [{}])
             seeds = everyones[training.group.rank % len(everyones)].get(prefix, [])
             resume(sampler, *self._samplers[prefix], seeds)
-        if training.learners and "random" in self._content:
-            self._set_generators(self._content["random"])
         return trees.decode(self._content["extra"], self._whole_array)
 
     def _refuse(self, reason: str) -> NoReturn:
@@ -178,7 +176,7 @@ class LoadPlan:
                 "Pass the Trainers that the save was given, or none to load the weights alone"
             )
 
-    def _check_sampler(self, prefix: str, sampler: DistributedSampler) -> tuple[Saved, Position]:
+    def _check_sampler(self, prefix: str, sampler: Sampler) -> tuple[Saved, Any]:
         records, group = self._content.get("ranks", []), self._training.group
         found = {
             rank: trees.decode(record["samplers"][prefix], self._whole_array)
@@ -195,6 +193,11 @@ class LoadPlan:
         alike = [one for one in found.values() if all(one.get(n) == own.get(n) for n in names)]
         if len(alike) < len(found) and not same_ranks:
             self._refuse_own(f"the sampler{_label(prefix)}", "Or leave out the sampler")
+        kinds = [one.get("kind", "sampler").title() for one in (own, settings_of(sampler))]
+        if kinds[0] != kinds[1]:
+            self._refuse(
+                "it was saved with a Distributed{}, and not a Distributed{}".format(*kinds)
+            )
         if own["length"] != (length := settings_of(sampler)["length"]):
             self._refuse(f"its sampler has {own['length']} samples, and this one {length}")
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, Union
+from typing import TYPE_CHECKING, Any, TypeVar, Union, get_args
 
 import mxnet as mx
 from mxnet.context import Context
@@ -22,6 +22,7 @@ from kvstore_hvd.mxcompat import modules
 from kvstore_hvd.params.param import ParamState
 from kvstore_hvd.params.placement import name_share, placement_of
 from kvstore_hvd.store import Horovod, internals
+from kvstore_hvd.training.loader import DistributedLoader
 from kvstore_hvd.training.sampler import DistributedSampler
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Several = Union[T, Sequence[T], Mapping[str, T]]
 Net = Union[Block, Pipeline, "Module"]
+Sampler = Union[DistributedSampler, DistributedLoader]
 
 _MODULES = (mx.mod.Module, mx.mod.BucketingModule) if mxcompat.Module else ()
 _STATISTICS = "running_mean", "running_var", "moving_mean", "moving_var"
@@ -43,7 +45,7 @@ class TrainingState:
         self,
         net: Several[Net],
         trainer: Several[Trainer] | None,
-        sampler: Several[DistributedSampler] | None,
+        sampler: Several[Sampler] | None,
         kvstore: Horovod | None,
     ) -> None:
         kinds = Block, Pipeline, *_MODULES
@@ -51,7 +53,9 @@ class TrainingState:
         if not self.nets:
             raise TypeError("net must be a Gluon Block, a Pipeline or a Module, or hold one.")
         trainers = _by_prefix("trainer", trainer, Trainer, "a gluon.Trainer")
-        self.samplers = _by_prefix("sampler", sampler, DistributedSampler, "a DistributedSampler")
+        self.samplers = _by_prefix(
+            "sampler", sampler, get_args(Sampler), "a DistributedSampler or a DistributedLoader"
+        )
         self.parameters: dict[str, Parameter] = {}  # those that this rank holds
         self.aliases: dict[str, str] = {}  # a shared parameter goes by its first name
         self.learners: list[Learner] = []

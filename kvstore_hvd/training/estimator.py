@@ -8,6 +8,7 @@ Where the ranks' CheckpointHandlers name the same files, only one rank writes th
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -26,8 +27,9 @@ from kvstore_hvd.mxcompat.metrics import Metric
 from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.store import internals
 from kvstore_hvd.training.custom_metrics import figures
+from kvstore_hvd.training.loader import DistributedLoader, empty
 from kvstore_hvd.training.metrics import check_mergeable, merge_in_place, with_members
-from kvstore_hvd.training.sampler import DistributedSampler
+from kvstore_hvd.training.sampler import DistributedSampler, unpadded
 
 Estimator = Any
 # The stock handlers that compute metrics have the priority -1000.
@@ -58,12 +60,25 @@ def install() -> None:
         """Reports all ranks' figures."""
         # With any other sampler, one rank may be evaluating alone.
         inner = getattr(loaders.batch_sampler(val_data), "__dict__", {}).values()
-        is_divided = any(isinstance(one, DistributedSampler) for one in inner)
+        samplers = [one for one in inner if isinstance(one, DistributedSampler)]
+        is_divided = samplers or isinstance(val_data, DistributedLoader)
         if is_divided and (group := _group(self)) and not join.is_open(group):
             single = isinstance(event_handlers, event_handler.EventHandler)
             given = [event_handlers] if single else event_handlers or []
             event_handlers = [*given, _Evaluation(group)]
-        original(self, val_data, batch_axis, event_handlers)
+        with contextlib.ExitStack() as stack:
+            for sampler in samplers:
+                stack.enter_context(unpadded(sampler))
+            original(self, val_data, batch_axis, event_handlers)
+
+    @wrap(stock.BatchProcessor, "fit_batch", "evaluate_batch")
+    def process(
+        original: Method, self: object, estimator: Estimator, *args: Any, **kwargs: Any
+    ) -> object:
+        """Makes no pass on a rank that has no sample of a batch."""
+        if args and empty.is_empty(args[0]):
+            return [], [], [], []
+        return original(self, estimator, *args, **kwargs)
 
     @wrap(stock.GradientUpdateHandler, "batch_end")
     def step(

@@ -26,6 +26,8 @@ from kvstore_hvd.mxcompat import modules
 from kvstore_hvd.mxcompat.metrics import Metric, metric
 from kvstore_hvd.store import Horovod
 from kvstore_hvd.training.join import join
+from kvstore_hvd.training.loader import DistributedLoader, empty
+from kvstore_hvd.training.loader.loader import fetching_ahead
 from kvstore_hvd.training.metrics import check_mergeable, merge_in_place, merged
 
 _END = object()
@@ -43,6 +45,7 @@ def _fit(original: Method, *args: Any, **kwargs: Any) -> None:
     call = inspect.signature(original).bind(*args, **kwargs)
     call.apply_defaults()
     given = call.arguments
+    loader = given["train_data"]
     is_ours = isinstance(given["kvstore"], Horovod) or registry.is_our_name(given["kvstore"])
     if is_ours or _trained_parts(given["self"]):
         if given["validation_metric"] is None:
@@ -55,7 +58,12 @@ def _fit(original: Method, *args: Any, **kwargs: Any) -> None:
         given["train_data"] = _StandIn(given["train_data"], fit.train)
         if given["eval_data"] is not None:
             given["eval_data"] = _StandIn(given["eval_data"], fit.validate)
-    original(*call.args, **call.kwargs)
+    with (
+        fetching_ahead(loader)
+        if isinstance(loader, DistributedLoader)
+        else contextlib.nullcontext()
+    ):
+        original(*call.args, **call.kwargs)
 
 
 def _trained_parts(module: Any) -> list[Any]:
@@ -85,7 +93,12 @@ class _ModuleFit:
         batch = next(batches, _END)
         with_data = self._count(group, batch is not _END, 0)
         while with_data == group.size:
-            yield batch
+            if isinstance(data, DistributedLoader) and data.batch_size < group.size:
+                with join(self._module):  # for the ranks that have no sample of this batch
+                    if not empty.is_empty(batch):
+                        yield batch
+            else:
+                yield batch
             if self._steps() == 1:
                 check_mergeable(self._metric)
                 if self._all_validate:
@@ -107,7 +120,7 @@ class _ModuleFit:
 
     def validate(self, data: Any) -> Iterator[object]:
         """A script may give the whole validation set to one rank, and none to the others."""
-        yield from data
+        yield from (batch for batch in data if not empty.is_empty(batch))
         if self._all_validate and (group := self._group()):
             merge_in_place(self._validation_metric, group)
 

@@ -154,7 +154,7 @@ DAMAGE = {
     "no manifest.json": lambda folder: (folder / "manifest.json").unlink(),
     "manifest.json is damaged": edit_manifest('"offset": 0', '"offset": 4'),
     "manifest.json is damaged, or": edit_manifest("}", ""),
-    "version 99.*Upgrade": edit_manifest('"version": 4', '"version": 99'),
+    "version 99.*Upgrade": edit_manifest('"version": 5', '"version": 99'),
 }
 
 

@@ -10,7 +10,7 @@ from harness.launch import ROOT
 from kit import MXNET_2, Side, array, assert_close, parameters, sequence, weights
 from mxnet.gluon import nn
 
-from kvstore_hvd import DistributedSampler, checkpoint
+from kvstore_hvd import DistributedLoader, DistributedSampler, checkpoint
 from kvstore_hvd.nn import ShardedEmbedding
 from kvstore_hvd.plans import epochs
 from kvstore_hvd.training import sampler as samplers
@@ -23,6 +23,8 @@ VERSION_2 = ROOT / "tests" / "checkpoints" / f"version2-mxnet{2 if MXNET_2 else 
 VERSION_3 = ROOT / "tests" / "checkpoints" / f"version3-mxnet{2 if MXNET_2 else 1}"
 # Written by `train_in_pools(kv, 5, save_to=...)` on 3 ranks.
 VERSION_4 = ROOT / "tests" / "checkpoints" / f"version4-mxnet{2 if MXNET_2 else 1}"
+# Written by `load_batches(kv, 5, save_to=...)` on 3 ranks.
+VERSION_5 = ROOT / "tests" / "checkpoints" / f"version5-mxnet{2 if MXNET_2 else 1}"
 
 
 def start(kv, seed):
@@ -138,6 +140,30 @@ def train_in_pools(kv, seed, save_to=None, resume_from=None):
 @pytest.mark.ranks(3)
 def test_version_4_resumes_with_what_is_each_ranks_own(kv):
     assert_close(train_in_pools(kv, 6, resume_from=VERSION_4), train_in_pools(kv, 5))
+
+
+def load_batches(kv, seed, save_to=None, resume_from=None):
+    """The batches after the sixth, of an iterator that shuffles when it is made and of a loader."""
+    np.random.seed(seed)
+    numbers, net = np.arange(20, dtype="float32"), Side(kv).start(nn.Dense(1, in_units=1))
+    sources = mx.io.NDArrayIter(numbers, None, 5, True), mx.gluon.data.DataLoader(numbers, 5, True)
+    found = []
+    for name, source in zip(("iterator", "loader"), sources):
+        loader, seen = DistributedLoader(source, kv), []
+        if resume_from:
+            checkpoint.load(resume_from / name, net, sampler=loader, kvstore=kv)
+        for _ in range(loader.epoch, 3):
+            for part in loader:
+                seen.append((part.data[0] if name == "iterator" else part).asnumpy().tolist())
+                if len(seen) == 6 and save_to:
+                    checkpoint.save(save_to / name, net, sampler=loader, kvstore=kv)
+        found.append(seen if resume_from else seen[6:])
+    return found
+
+
+@pytest.mark.ranks(3)
+def test_version_5_resumes_with_its_loaders(kv):
+    assert load_batches(kv, 6, resume_from=VERSION_5) == load_batches(kv, 5)
 
 
 @pytest.mark.ranks(3)

@@ -1,0 +1,145 @@
+"""Takes what the first rank reads from a source to all ranks.
+
+On a Mesh that is the first rank of the whole model, so that the ranks which compute one batch
+together get the same part.
+"""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable, NamedTuple
+
+import mxnet as mx
+import numpy as np
+
+from kvstore_hvd import mxcompat
+from kvstore_hvd.arrays import empty_like
+from kvstore_hvd.comm import blocking, handshake
+from kvstore_hvd.mxcompat import pickling
+from kvstore_hvd.plans.layout import Span, even_spans
+from kvstore_hvd.randomness.draw_log import GENERATORS
+from kvstore_hvd.store import Horovod, internals
+from kvstore_hvd.training.loader import parts
+from kvstore_hvd.training.loader.reader import END, Reader
+
+# The other ranks hear so often from one that catches up, lest the watchdog take it for stuck.
+_SECONDS = 1
+
+
+class Delivery(NamedTuple):
+    """One batch."""
+
+    content: Any  # all of a DataLoader's indices, or this rank's part of any other batch
+    spans: Sequence[Span]  # each rank's samples
+    checksum: int  # of the pass, up to here
+
+    @property
+    def size(self) -> int:
+        return self.spans[-1][1]
+
+
+class Feed:
+    """Its methods are for all ranks to call. With a `dataset`, the source is a batch sampler."""
+
+    def __init__(self, store: Horovod, source: object, dataset: Any | None) -> None:
+        self.length: int | None = None  # the first rank's, whose sampler may roll samples over
+        self.is_behind = False  # whether a checkpoint has been loaded, and `catch_up` is due
+        self._group, self._source = internals(store).model_group, source
+        self._rank, self._ranks = store.rank, store.num_workers
+        self._samples = None if dataset is None else len(dataset)
+        self._reader = Reader(source, dataset)
+        self._owners: list[int] = []  # for each rank of the model, the number of its part
+        self._outgoing: list[bytes] = []
+
+    def shares(self, size: int) -> Sequence[Span]:
+        """Each rank's samples of a batch. The first rank's answer travels with that batch."""
+        return even_spans(size, self._ranks)
+
+    def begin(self) -> None:
+        def begin() -> int | None:
+            length = self._reader.length()
+            self._reader.begin()
+            return length
+
+        self.length = self._ask("a new pass", begin)
+
+    def deliveries(self) -> Iterator[Delivery]:
+        while isinstance(found := self._ask("the next batch", self._read), Delivery):
+            if self._samples is None and self._group.size > 1:
+                found = found._replace(content=self._scatter(found.content))
+            yield found
+        self.length = found
+
+    def catch_up(self, taken: int | None, checksum: int) -> None:
+        calls = self._reader.catch_up(taken)
+
+        def go_on() -> int | None:
+            deadline = time.monotonic() + _SECONDS
+            for _ in calls:
+                if time.monotonic() > deadline:
+                    return None
+            return self._reader.checksum
+
+        while (found := self._ask("the resume", go_on)) is None:
+            pass
+        self.is_behind = False
+        if taken and found != checksum:
+            raise ValueError(
+                f"The first {taken} batches of this epoch are not those that the checkpoint's run "
+                "had, so it cannot go on after them. Make the source from the same data, settings "
+                "and seeds, and let it shuffle by NumPy or Python in its __iter__ or reset. Or "
+                "skip the rest of the epoch, by set_epoch(loader.epoch + 1) after the load."
+            )
+
+    def saved(self) -> dict[str, Any]:
+        return {
+            "batches": self.length,
+            "source": None if self._group.rank else self._reader.saved(),
+        }
+
+    def resume(self, saved: dict[str, Any]) -> None:
+        self.length, self.is_behind = saved["batches"], True
+        self._reader.resume(saved["source"])
+
+    def _ask(self, what: str, read: Callable[[], Any]) -> Any:
+        group = self._group
+        facts = {"the data set's length": self._samples}
+        handshake.meet(group, f"{what} of a DistributedLoader (all ranks must take it)", **facts)
+        self._owners = self._owners or group.gather_objects(self._rank)
+        if group.size == 1:
+            return read()
+        answer = None
+        with handshake.failing_together(group):
+            if group.rank == 0:
+                answer = read(), self._reader.moves
+        found, moves = group.broadcast_object(answer, 0)
+        for generator, move in zip(GENERATORS, moves):
+            if move:
+                move.follow(generator)
+        return found
+
+    def _read(self) -> Delivery | int | None:
+        """At the end of a pass, the source's length."""
+        if (batch := self._reader.next()) is END:
+            return self._reader.length()
+        if self._samples is not None:
+            return Delivery(batch, self.shares(len(batch)), self._reader.checksum)
+        size = parts.size_of(batch, self._source)
+        spans = self.shares(size)
+        if self._group.size > 1:
+            cut = [pickling.dumps(parts.part_of(batch, self._source, size, one)) for one in spans]
+            self._outgoing = [cut[owner] for owner in self._owners]
+            batch = list(map(len, self._outgoing))
+        return Delivery(batch, spans, self._reader.checksum)
+
+    @mxcompat.untracked()
+    def _scatter(self, lengths: list[int]) -> Any:
+        data, self._outgoing = np.frombuffer(b"".join(self._outgoing), "uint8"), []
+        if data.size:
+            sent = mx.nd.array(data, mx.cpu(), "uint8")
+        else:
+            sent = empty_like(mx.nd.empty(1, mx.cpu(), "uint8"), (0,))
+        table = [lengths, *[[0] * len(lengths)] * (len(lengths) - 1)]
+        return pickle.loads(blocking.alltoall(self._group, sent, table, "parts").asnumpy().data)

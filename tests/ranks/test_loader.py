@@ -1,0 +1,375 @@
+"""The ranks' parts of a DistributedLoader make up one process's batches, also after a resume."""
+
+import collections
+import itertools
+import random
+
+import images
+import mxnet as mx
+import numpy as np
+import pytest
+from kit import MXNET_2, Side, array, assert_close, compare, mlp, only_mxnet_1, weights
+from mxnet import autograd, gluon
+from mxnet.gluon.contrib import estimator
+from mxnet.gluon.data import ArrayDataset, DataLoader, SimpleDataset
+
+from kvstore_hvd import DistributedLoader, DistributedSampler, Mesh, checkpoint
+from kvstore_hvd.randomness import draw_log
+
+pytestmark = pytest.mark.ranks(3)
+NUMBERS = np.arange(1, 24, dtype="float32")
+Pair = collections.namedtuple("Pair", "numbers rest")
+
+
+class InPlace:
+    """Shuffles when it is made, and again in each pass. A batch has fewer samples than ranks."""
+
+    def __init__(self, shuffle):
+        order, self.shuffle = np.random.permutation(23).tolist(), shuffle
+        self.batches = [order[a:b] for a, b in zip((0, 7, 9, 13, 14), (7, 9, 13, 14, 23))]
+
+    def __iter__(self):
+        self.shuffle(self.batches)
+        return iter(self.batches)
+
+
+class OwnGenerator:
+    def __init__(self):
+        self.generator = np.random.default_rng(np.random.randint(1 << 30))
+
+    def __iter__(self):
+        return iter(np.array_split(self.generator.permutation(23), 4))
+
+
+class Lazy:
+    def __iter__(self):
+        return (np.random.randint(23, size=random.randint(3, 6)) for _ in range(5))
+
+
+class Nested:
+    def __iter__(self):
+        for chosen in np.array_split(np.random.permutation(NUMBERS), [5, 7, 16]):
+            yield Pair(array(chosen), {"names": list(map(str, chosen)), "also": [chosen, "a tag"]})
+
+
+def dataset():
+    return SimpleDataset(NUMBERS).transform(np.float32)
+
+
+def array_iter(handle):
+    return mx.io.NDArrayIter(NUMBERS, -NUMBERS, 5, shuffle=True, last_batch_handle=handle)
+
+
+def sentences():
+    words = [[number] * (2 + int(number) % 2) for number in NUMBERS]
+    return mx.rnn.BucketSentenceIter(words, 4, [2, 3], layout="TN")
+
+
+THREAD = {"num_workers": 1, "thread_pool": True}
+SOURCES = {
+    "shuffled": lambda: DataLoader(dataset(), 7, shuffle=True),
+    "rolled over": lambda: DataLoader(dataset(), 5, shuffle=True, last_batch="rollover", **THREAD),
+    "in place": lambda: DataLoader(dataset(), batch_sampler=InPlace(random.shuffle), num_workers=1),
+    "own generator": lambda: DataLoader(dataset(), batch_sampler=OwnGenerator()),
+    "lazy": lambda: DataLoader(dataset(), batch_sampler=Lazy(), **THREAD),
+    "padded": lambda: array_iter("pad"),
+    "roll_over": lambda: array_iter("roll_over"),
+    "discard": lambda: array_iter("discard"),
+    "time-major": pytest.param(sentences, marks=only_mxnet_1),
+    "list": lambda: [[array(NUMBERS[a : a + 5])] for a in range(0, 23, 5)],
+    "nested": Nested,
+}
+each_source = pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
+
+
+def seed(number):
+    np.random.seed(number)
+    random.seed(number)
+
+
+def samples(batch):
+    """A number for each sample, which all the batch's parts must agree on, and padding as None."""
+    if isinstance(batch, mx.io.DataBatch):
+        data, label = batch.data[0].asnumpy(), batch.label[0].asnumpy()
+        if batch.bucket_key:
+            assert batch.provide_data[0].shape == data.shape == label.shape
+            assert len(data) == batch.bucket_key
+            return data[0].tolist()
+        assert data.ndim > 1 or (data == -label).all()
+        return abs(label[: len(label) - batch.pad]).tolist() + [None] * batch.pad
+    if isinstance(batch, Pair):
+        numbers, (also, tag) = batch.numbers.asnumpy().tolist(), batch.rest["also"]
+        assert numbers == list(map(float, batch.rest["names"])) == also.tolist()
+        assert tag == "a tag"
+        return numbers
+    return (batch[0] if isinstance(batch, list) else batch).asnumpy().tolist()
+
+
+def joined(store, loader, part):
+    whole = list(itertools.chain(*store.allgather_object(samples(part))))
+    assert loader.batch_size == len(whole)
+    return whole
+
+
+def model(store):
+    net = Side(store).start(mlp())
+    return net, Side(store).trainer(net)
+
+
+def run(store, source, folder=None, load=False, stop=None, resets=True):
+    """Three epochs' batches, up to a save after the batch number `stop`."""
+    loader, seen = DistributedLoader(source, store), []
+    state = (folder, *model(store), loader) if folder else ()
+    if load:
+        checkpoint.load(*state)
+    for _ in range(loader.epoch, 3):
+        if resets:
+            loader.reset()
+        for part in loader:
+            seen.append(joined(store, loader, part))
+            if len(seen) == stop:
+                checkpoint.save(*state)
+                return seen
+    return seen
+
+
+@each_source
+def test_the_parts_make_up_one_processs_batches(kv, make):
+    """Ranks 0 and 1 have one seed, and go on drawing as one process does."""
+
+    def epochs(source, read):
+        seen = []
+        for _ in range(3):
+            getattr(source, "reset", tuple)()
+            seen += [(read(batch), np.random.rand()) for batch in source]
+        return seen
+
+    seed(5)
+    expected = epochs(make(), samples)
+    seed(5 + kv.rank // 2)
+    loader = DistributedLoader(make(), kv)
+    found = epochs(loader, lambda part: joined(kv, loader, part))
+    assert [batch for batch, _ in found] == [batch for batch, _ in expected]
+    assert (found == expected) == (kv.rank < 2)
+    assert loader.epoch == 3
+
+
+@each_source
+@pytest.mark.splits
+def test_a_resume_from_other_seeds_and_on_other_ranks(kv, folder, make):
+    seed(kv.rank)
+    expected, pair = run(kv, make()), kv.split(kv.rank // 2)
+    seed(kv.rank)
+    found = run(kv, make(), folder, stop=6)
+    seed(10 + kv.rank)
+    found += kv.broadcast_object(run(pair, make(), folder, True, 3) if kv.rank < 2 else None)
+    assert found + run(kv, make(), folder, True) == expected
+
+
+@pytest.mark.parametrize("name", ["rolled over", "lazy", "roll_over"])
+def test_a_used_loader_goes_back_to_any_place_while_the_script_draws(kv, folder, name, monkeypatch):
+    monkeypatch.setattr(draw_log, "LONGEST", 4)
+    loader, state, saves = DistributedLoader(SOURCES[name](), kv), model(kv), []
+
+    def rest(saving):
+        seen = []
+        for _ in range(loader.epoch, 2):
+            for part in itertools.chain(loader, [None]):
+                seen.append((part is None or samples(part), np.random.rand()))
+                if saving and len(seen) % 3 != 1:
+                    saves.append(len(seen))
+                    checkpoint.save(folder / str(len(seen)), *state, loader)
+        return seen
+
+    expected = rest(True)
+    for number in saves:
+        checkpoint.load(folder / str(number), *state, loader)
+        assert rest(False) == expected[number:]
+
+
+def test_images_that_native_threads_crop(kv, folder):
+    def make():
+        options = {"shuffle": True, "rand_crop": True, "preprocess_threads": 2, "verbose": False}
+        path = str(folder / "images.rec")
+        return mx.io.ImageRecordIter(
+            path_imgrec=path, data_shape=(3, 4, 4), batch_size=8, **options
+        )
+
+    if kv.rank == 0:
+        images.write(folder / "images.rec", 21)
+    kv.barrier()
+    whole, expected = make(), []
+    for _ in range(3):
+        expected += map(samples, whole)
+        whole.reset()
+    # What a reset in the middle of a pass does depends on how far MXNet's threads have come.
+    found = run(kv, make(), folder / "run", stop=4, resets=False)
+    assert found + run(kv, make(), folder / "run", load=True, resets=False) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, THREAD], ids=str)
+@pytest.mark.filterwarnings("ignore:This data set draws")
+def test_a_rank_loads_its_own_samples_and_their_noise_resumes(kv, folder, options):
+    def jittered(number):
+        loaded.append(float(number))
+        return np.array([number, np.random.rand() + mx.nd.random.uniform().asscalar()], "float32")
+
+    def make():
+        data = SimpleDataset(NUMBERS).transform(jittered)
+        return DistributedLoader(DataLoader(data, 6, shuffle=True, **options), kv)
+
+    loaded, seen = [], []
+    loader, state = make(), model(kv)
+    for part in loader:
+        seen.append(part.asnumpy().tolist())
+        if len(seen) == 1:
+            checkpoint.save(folder, *state, loader)
+    if options != {"num_workers": 1}:
+        assert loaded == [row[0] for part in seen for row in part]
+    checkpoint.load(folder, *state, loader := make())
+    assert [part.asnumpy().tolist() for part in loader] == seen[1:]
+
+
+def test_a_look_at_one_batch_is_no_epoch_and_loses_none(kv, folder):
+    loader, state = DistributedLoader(DataLoader(dataset(), 6), kv), model(kv)
+    next(iter(loader))
+    for _ in zip(range(2), loader):
+        assert loader.epoch == 0
+    checkpoint.save(folder, *state, loader)
+    old = iter(loader)
+    next(old)
+    checkpoint.load(folder, *state, loader)
+    with pytest.raises(RuntimeError, match="Make the iterator after the load"):
+        next(old)
+    next(iter(loader))
+    assert [joined(kv, loader, part)[0] for part in loader] == [13, 19]
+    for _ in zip(range(len(loader)), loader):
+        assert loader.epoch == 1
+    assert loader.epoch == 2
+
+
+def regression(length):
+    features = np.random.default_rng(0).normal(size=(length, 5)).astype("float32")
+    return features, features[:, :1] * 2
+
+
+def test_training_on_batches_with_fewer_samples_than_ranks(kv):
+    def scenario(side):
+        net, loader = side.start(mlp()), DataLoader(ArrayDataset(*regression(8)), 7)
+        trainer = side.trainer(net, "sgd")
+        loader = loader if side.alone else DistributedLoader(loader, kv)
+        for x, y in itertools.chain(loader, loader):
+            if len(x):
+                with autograd.record():
+                    loss = (net(x) - y) ** 2
+                loss.backward()
+            else:
+                with pytest.raises(ValueError, match=r"leaves none for this rank.*if len\(x\)"):
+                    net(x)
+            trainer.step(len(x) if side.alone else loader.batch_size)
+        return weights(net)
+
+    compare(kv, scenario)
+
+
+@pytest.mark.first_cpu
+def test_the_estimator(kv):
+    def scenario(side):
+        net, loader = side.start(mlp()), DataLoader(ArrayDataset(*regression(16)), 7)
+        fitter = estimator.Estimator(net, gluon.loss.L2Loss(), [], trainer=side.trainer(net, "sgd"))
+        loader = loader if side.alone else DistributedLoader(loader, kv)
+        fitter.fit(loader, loader, epochs=2)
+        figures = [one.get()[1] for one in (*fitter.train_metrics, *fitter.val_metrics)]
+        return {**weights(net), "losses": np.array(figures)}
+
+    compare(kv, scenario)
+
+
+class Uneven(mx.io.NDArrayIter):
+    """Its second batch has one sample."""
+
+    def next(self):
+        batch = super().next()
+        if self.cursor == self.batch_size:
+            batch.data, batch.label = [batch.data[0][:1]], [batch.label[0][:1]]
+        return batch
+
+
+@only_mxnet_1
+@pytest.mark.parametrize("kind", [mx.io.NDArrayIter, Uneven])
+def test_module_fit_and_a_save_from_its_callback(kv, folder, kind):
+    def fit(store, load=False):
+        seed(3)
+        features, targets = regression(23)
+        train, held_out = (
+            kind(features, targets[:, 0] > 0, 7, shuffle) for shuffle in (True, False)
+        )
+        if store:
+            train, held_out = DistributedLoader(train, kv), DistributedLoader(held_out, kv)
+        dense = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2, name="dense")
+        module, figures = mx.mod.Module(mx.sym.SoftmaxOutput(dense, name="softmax")), []
+        module.bind(train.provide_data, train.provide_label)
+        module.init_params(mx.init.One())
+        module.init_optimizer(store, "sgd", {"learning_rate": 0.5})
+        if load:
+            checkpoint.load(folder, module, sampler=train)
+
+        def save(progress):
+            if store and not load and kind is not Uneven and progress[:2] == (1, 1):
+                checkpoint.save(folder, module, sampler=train)
+
+        module.fit(
+            *(train, held_out, "ce", None, save, store),
+            eval_end_callback=lambda progress: figures.append(progress.eval_metric.get()[1]),
+            begin_epoch=train.epoch if store else 0,
+            num_epoch=3,
+        )
+        found = {name: value.asnumpy() for name, value in module.get_params()[0].items()}
+        return {**found, "loss": np.array(figures[-1])}
+
+    expected = fit(None)
+    assert_close(fit(kv), expected)
+    if kind is not Uneven:
+        assert_close(fit(kv, load=True), expected)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.splits
+def test_ranks_that_compute_one_batch_get_the_same_part(kv):
+    mesh = Mesh(tensor=2)
+    for name in ("shuffled", "padded"):
+        seed(kv.rank)
+        own = [samples(part) for part in DistributedLoader(SOURCES[name](), mesh.data)]
+        assert mesh.tensor.allgather_object(own) == [own, own]
+        everyones = itertools.chain(*itertools.chain(*mesh.data.allgather_object(own)))
+        assert sorted(filter(None, everyones)) == NUMBERS.tolist()
+
+
+def test_what_cannot_be_divided_is_refused(kv):
+    with pytest.raises(TypeError, match=r"generator gives its batches only once.*__iter__"):
+        DistributedLoader((batch for batch in [NUMBERS]), kv)
+    with pytest.raises(ValueError, match="one rank's share already"):
+        DistributedLoader(DataLoader(NUMBERS, 2, sampler=DistributedSampler(23, kv)), kv)
+    with pytest.raises(ValueError, match=r"lengths \[4, 23\]"):
+        list(DistributedLoader([(NUMBERS, NUMBERS[:4])], kv))
+    with pytest.raises(ValueError, match="data set's length is 23 on rank 0"):
+        list(DistributedLoader(DataLoader(NUMBERS[kv.rank :], 2), kv))
+    with pytest.raises(ValueError, match="batch of 2 on 3 ranks"):
+        _ = DistributedLoader(mx.io.NDArrayIter(NUMBERS, None, 2), kv).provide_data
+
+
+def test_a_source_that_gives_other_batches_is_not_resumed(kv, folder):
+    run(kv, DataLoader(dataset(), 4), folder, stop=2)
+    with pytest.raises(ValueError, match="not those that the checkpoint's run had"):
+        run(kv, DataLoader(dataset(), 5), folder, load=True)
+    with pytest.raises(ValueError, match="with a DistributedLoader, and not a DistributedSampler"):
+        checkpoint.load(folder, *model(kv), DistributedSampler(23, kv))
+    checkpoint.load(folder, *model(kv), loader := DistributedLoader(DataLoader(dataset(), 5), kv))
+    loader.set_epoch(loader.epoch + 1)
+    assert (len(list(loader)), loader.epoch) == (5, 2)
+
+
+@pytest.mark.skipif(not MXNET_2, reason="MXNet 1.9 has no native DataLoader")
+def test_the_native_loader_of_mxnet_2(kv):
+    loader = DistributedLoader(DataLoader(ArrayDataset(NUMBERS), 6, True, num_workers=1), kv)
+    assert sorted(one for part in loader for one in joined(kv, loader, part)) == NUMBERS.tolist()
