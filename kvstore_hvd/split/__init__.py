@@ -11,7 +11,7 @@ from kvstore_hvd import hooks, job
 from kvstore_hvd.options import Options
 from kvstore_hvd.process import launcher
 from kvstore_hvd.randomness.state import State
-from kvstore_hvd.split import batch_norm, gpus, lockstep, models, one_process
+from kvstore_hvd.split import batch_norm, gpus, loading, lockstep, models, one_process
 
 
 @hooks.listed_as("under --split")
@@ -29,4 +29,5 @@ def start() -> None:
     State.unpack(group.broadcast_object(None if group.rank else State.read().pack(), 0)).write()
     batch_norm.install(group)
     models.install(group)
+    loading.install(group)
     lockstep.begin()
