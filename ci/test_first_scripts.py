@@ -3,10 +3,10 @@
 import re
 
 import mxnet as mx
-import numpy as np
 import pytest
 from harness.launch import LOCAL_MPIRUN, ROOT, run
 from ranks.test_docs import SAMPLE
+from split.runs import NUMBER
 
 
 def samples(page):
@@ -22,10 +22,14 @@ def on_two_ranks(script, folder):
 
 @pytest.mark.once
 def test_the_readme(tmp_path):
-    output = on_two_ranks(samples("README.md")[0], tmp_path)
-    weights = dict(re.findall(r"rank (\d): \[\[(.*?)\]\]", output))
-    assert weights["0"] == weights["1"]
-    assert np.array(weights["0"].split(), float) == pytest.approx([1, 1, 1, 1], 0.01)
+    (tmp_path / "train.py").write_text(samples("README.md")[0])
+    alone = run("python", "train.py", cwd=tmp_path, bare=True).check()
+    command = re.search(r"^kvstore-hvd launch[^#]*", (ROOT / "README.md").read_text(), re.M)[0]
+    output = run(*command.split(), cwd=tmp_path, bare=True).check()
+    got, expected = ([float(n) for n in re.findall(NUMBER, text)] for text in (output, alone))
+    assert got == pytest.approx(expected, 1e-5)
+    assert got == pytest.approx([1, 1, 1, 1], 0.2)
+    assert "kvstore_hvd" not in output  # as it would be, had nothing been split
 
 
 @pytest.mark.once
@@ -49,9 +53,10 @@ def test_the_tutorial_goes_on_where_it_was_stopped(tmp_path):
 
 
 @pytest.mark.once
-def test_a_write_on_one_rank_fails_the_readmes_job(tmp_path):
+def test_a_write_on_one_rank_fails_the_tutorials_job(tmp_path):
     """Only the check at the job's end can see it, among all the other exit handlers."""
-    (tmp_path / "train.py").write_text(samples("README.md")[0] + "net.bias.data()[:] += kv.rank\n")
+    start, _, two_ranks, _ = samples("docs/tutorial.md")
+    (tmp_path / "train.py").write_text(start + two_ranks + "net.bias.data()[:] += kv.rank\n")
     job = run(*LOCAL_MPIRUN, "-np", 2, "python", "train.py", cwd=tmp_path, bare=True)
     assert job.status != 0
     assert "The replicas have drifted apart" in job.output

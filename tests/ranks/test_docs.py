@@ -53,7 +53,7 @@ def test_samples(kv, page, folder, monkeypatch):
     trained = names["net"]
     for sample in SAMPLE.findall(page.read_text()):
         code = compile(sample, page.name, "exec")
-        if not sample.startswith(("# Wrong", "# Before")):
+        if not sample.startswith(("# Wrong", "# Before", "# One process")):
             exec(code, names)
     kvstore_hvd.checkpoint.exists(folder)  # waits for a save in the background
     if names["net"] is not trained and "trainer" in names:  # the page has made its own
