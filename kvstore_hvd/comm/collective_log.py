@@ -26,6 +26,7 @@ class CollectiveLog:
         self.steps = self.bytes_sent = 0  # of all the stores
         self.latest_call: dict[tuple[Ranks, str], str] = {}  # what each newest header is for
         self.blocked: dict[object, str] = {}  # the name of each wait that is under way
+        self.is_excused = False  # whether the ranks are meant to wait, for however long
         self._slots: dict[Ranks, dict[str, tuple[int, str]]] = defaultdict(dict)
         self._process = os.getpid()
         self._lock = threading.Lock()  # backward functions run on threads of their own
@@ -60,6 +61,15 @@ class CollectiveLog:
                 for slot, (count, what) in slots.items():
                     status.counts[group, slot], status.latest[group, slot] = count, what
         return status
+
+    @contextlib.contextmanager
+    def excused(self) -> Iterator[None]:
+        """For all ranks to enter while rank 0 does slow work for them, such as a download."""
+        self.is_excused = True
+        try:
+            yield
+        finally:
+            self.is_excused = False
 
     @contextlib.contextmanager
     def waiting(self, name: str) -> Iterator[None]:

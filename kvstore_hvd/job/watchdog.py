@@ -222,6 +222,8 @@ class Watchdog:
                 continue
             self._check_lifelines(now)
             self._check_silence(now)
+            if self._collective_log.is_excused:
+                self._lags, self._waits = {}, {}
             if self._in_charge:
                 self._check_lags(now)
             self._check_waits(now)

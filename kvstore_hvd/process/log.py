@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import logging
 import sys
+from typing import TextIO
 
 from kvstore_hvd.process import events
 
 _logger = logging.getLogger("kvstore_hvd")
+# The real stderr of a rank whose own has been silenced.
+last_resort: TextIO | None = None
 
 
 def warning(text: str) -> None:
@@ -22,13 +25,14 @@ def fatal(text: str) -> None:
 
 def ending(text: str) -> None:
     """Why a job ends reaches stderr however logging is set up, and even if it is stuck."""
-    if sys.__stderr__ and not sys.__stderr__.closed:
-        sys.__stderr__.write(f"kvstore_hvd: {text}\n")
-        sys.__stderr__.flush()
+    stream = last_resort or sys.__stderr__
+    if stream and not stream.closed:
+        stream.write(f"kvstore_hvd: {text}\n")
+        stream.flush()
     if _logger.hasHandlers():
         _logger.critical("kvstore_hvd: %s", text)
 
 
 def trace(text: str) -> None:
     """For lines that an option has asked for, which no set-up of logging should hide."""
-    sys.stderr.write(f"{text}\n")
+    (last_resort or sys.stderr).write(f"{text}\n")

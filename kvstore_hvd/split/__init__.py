@@ -10,8 +10,16 @@ from __future__ import annotations
 from kvstore_hvd import hooks, job
 from kvstore_hvd.options import Options
 from kvstore_hvd.process import launcher
-from kvstore_hvd.randomness.state import State
-from kvstore_hvd.split import batch_norm, gpus, loading, lockstep, models, one_process
+from kvstore_hvd.split import (
+    batch_norm,
+    effects,
+    gpus,
+    loading,
+    lockstep,
+    models,
+    one_process,
+    seeds,
+)
 
 
 @hooks.listed_as("under --split")
@@ -20,13 +28,15 @@ def start() -> None:
     one_process.replace_stores()
     if not launcher.is_rank():
         return
-    job.enter(Options.read({}), is_hidden=True)
+    with effects.streams.quiet_start():
+        job.enter(Options.read({}), is_hidden=True)
     group = job.current().world
     if group.size == 1:
         return
     one_process.hide_libraries()
     gpus.install(group)  # first, since seeding a GPU seeds the CPU's generators too
-    State.unpack(group.broadcast_object(None if group.rank else State.read().pack(), 0)).write()
+    effects.install(group)
+    seeds.install(group)
     batch_norm.install(group)
     models.install(group)
     loading.install(group)

@@ -28,12 +28,14 @@ class PartedError(RuntimeError):
         super().__init__(f"The ranks have parted ways: {how.rstrip('.')}. {_CAUSES}")
 
 
-def meet(group: Group, what: str, **facts: object) -> None:
+def meet(group: Group, what: str, hints: handshake.Facts | None = None, **facts: object) -> bool:
+    """Returns whether the ranks' `hints` differ, which unlike their facts they may."""
     try:
-        handshake.meet(group, what, **facts)
+        return bool(handshake.attend(group, lambda: handshake.Note(what, facts, hints=hints)).doubt)
     except (RuntimeError, ValueError) as error:
         how = str(error).partition("\n")[0].removesuffix(" It must be the same on all ranks.")
-        raise PartedError(how[0].lower() + how[1:]) from None
+    # Raised out here, it shows any error that the script is handling, which may be the cause.
+    raise PartedError(how[0].lower() + how[1:])
 
 
 @mxcompat.untracked()

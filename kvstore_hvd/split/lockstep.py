@@ -16,6 +16,7 @@ class _Thread(threading.local):
     """A forked child inherits the thread that made it, so this names the process."""
 
     in_step_in: int | None = None
+    is_alone = False
 
 
 _thread = _Thread()
@@ -29,11 +30,17 @@ def in_step() -> bool:
     return _thread.in_step_in == os.getpid()
 
 
+def is_alone() -> bool:
+    """Whether this is inside `alone`. A thread of the script's is neither that nor in step."""
+    return _thread.is_alone
+
+
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
     """For work that this rank does by itself."""
-    before, _thread.in_step_in = _thread.in_step_in, None
+    before = _thread.in_step_in, _thread.is_alone
+    _thread.in_step_in, _thread.is_alone = None, True
     try:
         yield
     finally:
-        _thread.in_step_in = before
+        _thread.in_step_in, _thread.is_alone = before
