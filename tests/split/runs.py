@@ -10,8 +10,8 @@ import numpy as np
 from harness import launch
 
 NUMBER = r"-?\d+\.\d+(?:e[-+]\d+)?"
-# The shell keeps the two streams apart.
-_REDIRECTED = "sh", "-c", 'exec "$@" >../stdout 2>../stderr', "sh"
+# The shell keeps the streams apart.
+_REDIRECTED = "sh", "-c", 'exec "$@" <../stdin >../stdout 2>../stderr', "sh"
 
 
 class Run(NamedTuple):
@@ -51,14 +51,16 @@ def assert_same_text(got, expected, rtol=1e-4, atol=1e-5):
     np.testing.assert_allclose(*numbers, rtol=rtol, atol=atol, equal_nan=False)
 
 
-def _run(home, command, script, arguments, env=None, timeout=240):
+def _run(home, command, script, arguments, env=None, timeout=240, stdin=""):
     """`script` is a path, or the script's text."""
     folder = home / "work"
     folder.mkdir(parents=True, exist_ok=True)
+    (home / "stdin").write_text(stdin)
     if not isinstance(script, Path):
         (home / "train.py").write_text(textwrap.dedent(script))
         script = home / "train.py"
-    variables = {"PYTHONPATH": launch.JOB_PATH, **(env or {})}
+    # Without a seed for hashes, `run --split` would start Python twice.
+    variables = {"PYTHONPATH": launch.JOB_PATH, "PYTHONHASHSEED": "0", **(env or {})}
     words = *_REDIRECTED, *command, script, *arguments
     job = launch.run(*words, cwd=folder, env=variables, timeout=timeout)
     assert not job.survivors

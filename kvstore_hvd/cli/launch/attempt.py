@@ -18,9 +18,7 @@ import sys
 import sysconfig
 import time
 import uuid
-from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
 
 import psutil
 
@@ -28,6 +26,7 @@ from kvstore_hvd import native
 from kvstore_hvd.cli.launch import horovodrun, rank
 from kvstore_hvd.cli.launch.flags import CommandLine
 from kvstore_hvd.cli.launch.output import JobState, Lines, say
+from kvstore_hvd.cli.run import hash_variables
 
 # After a rank has given the job up. mpirun would wait for a lost host until TCP does.
 _ENDING_SECONDS = 20
@@ -39,15 +38,18 @@ class Attempt:
 
     def __init__(self, line: CommandLine, hosts: dict[str, int]) -> None:
         self._name = uuid.uuid4().hex
-        self.state = JobState(rank.mark(self._name))
+        self.state = JobState(rank.mark(self._name), line.splits)
         self._line, self._hosts = line, hosts
         self._passed_on = 0, 0  # so many signals, to so many ranks
         self._senders: list[tuple[str, subprocess.Popen[bytes]]] = []
         command = rank.program("supervise", self._name, rank.encode(line.command))
-        settings = json.dumps({**line.overrides(hosts), "command": command})
+        settings = json.dumps(
+            {**line.overrides(hosts), "command": command, "tags_output": not line.splits}
+        )
         program = horovodrun.__file__, _preloaded_library(), settings
         self._process = subprocess.Popen(
             [sys.executable, *program, "-np", "0", *line.flags, "command"],
+            env={**os.environ, **hash_variables()} if line.splits else None,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,  # a terminal's Ctrl-C comes here alone
@@ -58,7 +60,9 @@ class Attempt:
         streams = selectors.DefaultSelector()
         pipes = self._process.stdout, self._process.stderr
         for pipe, target in zip(pipes, (sys.stdout, sys.stderr)):
-            streams.register(pipe or 0, selectors.EVENT_READ, (Lines(), target.buffer))
+            # One rank speaks under --split, so a prompt need not wait for the end of its line.
+            lines = None if self._line.splits and target is sys.stdout else Lines()
+            streams.register(pipe or 0, selectors.EVENT_READ, (lines, target.buffer))
         deadline = None
         try:
             while self._process.poll() is None:
@@ -80,7 +84,10 @@ class Attempt:
             pass
         if gave_up:
             return 128 + signals[0] if signals else 1
-        status = status and (self.state.status or status)
+        if status and self._line.splits and self.state.first_end:
+            say(f"{self.state.first_end}.")
+        if status or self.state.have_all_failed:
+            status = self.state.status or status
         return 128 - status if status < 0 else status
 
     def _pump(self, streams: selectors.BaseSelector) -> bool:
@@ -88,16 +95,16 @@ class Attempt:
         for key, _ in ready:
             lines, target = key.data
             data = os.read(key.fd, 1 << 16)
-            self._pass_on(lines.feed(data) if data else lines.rest(), target)
+            shown = data
+            if lines:
+                shown = b"".join(map(self.state.read, lines.feed(data) if data else lines.rest()))
+            # A reader that has gone must not cut a save short.
+            with contextlib.suppress(OSError):
+                target.write(shown)
+                target.flush()
             if not data:
                 streams.unregister(key.fileobj)
         return bool(ready)
-
-    def _pass_on(self, lines: Iterable[bytes], target: BinaryIO) -> None:
-        shown = b"".join(map(self.state.read, lines))
-        with contextlib.suppress(OSError):  # a reader that has gone must not cut a save short
-            target.write(shown)
-            target.flush()
 
     def _pass_on_signals(self, signals: list[int]) -> None:
         sent, ranks = self._passed_on

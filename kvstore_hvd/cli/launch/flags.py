@@ -52,6 +52,7 @@ class CommandLine(NamedTuple):
     flags: list[str]
     settings: argparse.Namespace
     command: list[str]
+    splits: bool
 
     @classmethod
     def read(cls, words: Sequence[str]) -> CommandLine:
@@ -72,7 +73,9 @@ class CommandLine(NamedTuple):
         if own.restarts < 0:
             sys.exit("kvstore-hvd launch: --restarts must not be negative.")
         command = _runnable(list(words[start:]))
-        return cls(own.restarts, flags, settings, _splitting(command) if own.split else command)
+        if own.split:
+            command = _splitting(command)
+        return cls(own.restarts, flags, settings, command, own.split)
 
     def hosts_now(self) -> dict[str, int]:
         """The ranks that each host gets in the next start. Empty if no flag names any host."""

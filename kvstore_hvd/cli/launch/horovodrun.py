@@ -7,6 +7,7 @@ It is run by its path, since an import of the package would load MXNet.
 import ctypes
 import json
 import os
+import re
 import signal
 import sys
 from typing import Any
@@ -23,6 +24,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, warnings)
 
     from horovod.runner import launch, mpi_run
+    from horovod.runner.common.util import safe_shell_exec
 
     library, overrides = sys.argv.pop(1), json.loads(sys.argv.pop(1))
     settings = launch.parse_args()
@@ -30,11 +32,18 @@ def main() -> None:
     if not (settings.binding_args or settings.use_gloo) and mpi_run.is_open_mpi():
         settings.binding_args = "--bind-to none --map-by slot"  # Open MPI 5 demands two dashes
     launch.parse_args = lambda: settings
-    execve = os.execve
+    execve, prefix_lines = os.execve, safe_shell_exec.prefix_connection
+    if not settings.tags_output:
+        safe_shell_exec.prefix_connection = lambda pipe, stream, *_: prefix_lines(
+            pipe, stream, None, None, False
+        )
 
     def without_a_shell_between(shell: str, words: list[str], variables: Any) -> None:
         preloaded = f"{library} {variables.get('LD_PRELOAD', '')}"
-        execve(shell, [*words[:-1], f"exec {words[-1]}"], {**variables, "LD_PRELOAD": preloaded})
+        command = words[-1]
+        if not settings.tags_output:
+            command = re.sub(r" (--tag-output|-l) ", " ", command, count=1)
+        execve(shell, [*words[:-1], f"exec {command}"], {**variables, "LD_PRELOAD": preloaded})
 
     vars(os)["execve"] = without_a_shell_between
     launch.run_commandline()

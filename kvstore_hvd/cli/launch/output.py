@@ -60,13 +60,15 @@ class Lines:
 class JobState:
     """What the events of one start have said."""
 
-    def __init__(self, mark: str) -> None:
+    def __init__(self, mark: str, has_one_voice: bool = False) -> None:
         self.hosts: list[str] = []  # for each rank that has started, its host's own name
         self.cause = ""
         self.is_ending = False  # whether a rank has given the job up
         self.is_preempted = False
         self.status = 0  # of the first rank that has failed
-        self._mark = mark.encode()
+        self.first_end = ""  # which rank that was, and how it ended
+        self.have_all_failed = False  # under --split, where rank 0 then speaks for them
+        self._mark, self._has_one_voice = mark.encode(), has_one_voice
 
     def read(self, line: bytes) -> bytes:
         """Returns what the user is to see of the line."""
@@ -80,6 +82,8 @@ class JobState:
             self._note(json.loads(record))
         except ValueError:  # the launcher has cut it short, or has put words of its own in it
             return line
+        if self._has_one_voice:  # which may be in the middle of a line
+            return text
         # MPICH's tag is a number in brackets.
         return text + b"\n" if words.strip(b"[0123456789]") else b""
 
@@ -89,12 +93,15 @@ class JobState:
             self.hosts.append(record["host"])
         elif event == "preempted":
             self.is_preempted = True
+        elif event == "all failed":
+            self.have_all_failed = True
         elif event == "failed":
             self.is_ending = True
             self.cause = self.cause or record["text"].partition("\n")[0]
         elif status:
             how = f"was killed by signal {-status}" if status < 0 else "has failed"
-            self.cause = self.cause or f"rank {record['rank']} {how}"
+            self.first_end = self.first_end or f"rank {record['rank']} {how}"
+            self.cause = self.cause or self.first_end
             self.status = self.status or status
 
 

@@ -57,6 +57,7 @@ class Supervisor:
         self._served: collections.deque[int] = collections.deque(maxlen=_TURNS // 2)
         self._store: int | None = None  # the process that has made the store
         self._statuses: dict[int, int] = {}
+        self._have_all_failed = False
         os.environ["KVSTORE_HVD_EVENTS"] = f"/proc/{os.getpid()}/fd/{events_end}"
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
         self._child = _start(command)
@@ -82,7 +83,8 @@ class Supervisor:
                     self._serve(number)
             elif status is not None:
                 self._tell({"event": "ended", "status": status})
-                return status
+                # `launch` has the status now, and the launcher would only add words of its own.
+                return 0 if self._have_all_failed and status > 0 else status
 
     def _status(self) -> int | None:
         with contextlib.suppress(ChildProcessError):
@@ -97,6 +99,7 @@ class Supervisor:
     def _read_events(self) -> None:
         *lines, self._unread = (self._unread + os.read(self._events, 1 << 16)).split(b"\n")
         for record in map(json.loads, lines):
+            self._have_all_failed |= record["event"] == "all failed"
             if record["event"] != "store":
                 self._tell(record)
                 continue

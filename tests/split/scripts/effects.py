@@ -1,0 +1,270 @@
+"""Acts on the world in many ways, and prints what it then sees. Its argument is a server's URL."""
+
+import atexit
+import csv
+import ctypes
+import glob
+import gzip
+import json
+import logging
+import logging.handlers
+import multiprocessing
+import os
+import pickle
+import random
+import secrets
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tarfile
+import tempfile
+import threading
+import time
+import urllib.error
+import urllib.request
+import uuid
+import warnings
+import zipfile
+from pathlib import Path
+
+import mxnet as mx
+import numpy as np
+import requests
+from mxnet import gluon
+from PIL import Image
+
+from kvstore_hvd import job
+
+WORLD = job.running.world if job.running else None
+RANK = WORLD.rank if WORLD else 0
+URL = sys.argv[1]
+
+
+def alike(*values):
+    """Only rank 0 is heard, so the others have to agree with it."""
+    if WORLD:
+        seen = WORLD.gather_objects(repr(values), "the test's ")
+        assert len(set(seen)) == 1, seen
+
+
+def show(*values):
+    alike(*values)
+    print(*values)
+
+
+def lag(rank):
+    time.sleep(0.05 * (rank == RANK))
+
+
+def failure(function, *arguments):
+    try:
+        function(*arguments)
+    except (OSError, mx.MXNetError, subprocess.SubprocessError) as error:
+        return type(error).__name__, getattr(error, "errno", None), getattr(error, "code", None)
+
+
+def folders():
+    for slow in (0, 1):
+        lag(slow)
+        show(os.path.exists(f"out{slow}"), sorted(os.listdir()))
+        os.makedirs(f"out{slow}/deep")
+        Path(f"out{slow}/deep/a.txt").write_text("a")
+        lag(slow)
+        show(Path(f"out{slow}/deep/a.txt").read_text(), sorted(glob.glob("out*/*/*")))
+        shutil.copytree(f"out{slow}", "copy")
+        Path("copy/deep/a.txt").rename(f"moved{slow}.txt")
+        shutil.rmtree("copy")
+    shutil.copy2("moved0.txt", "copied.txt")
+    os.symlink("copied.txt", "link")
+    Path("touched").touch(exist_ok=False)
+    Path("moved1.txt").unlink()
+    show(failure(os.mkdir, "out0"), failure(os.remove, "none"), failure(open, "no/file", "w"))
+    show(failure(open, "touched", "x"), failure(mx.nd.save, "no/file", mx.nd.ones(1)))
+    show(pickle.loads(pickle.dumps(os.remove)) is os.remove)
+
+
+def open_files():
+    for turn in range(3):
+        with open("appended.txt", "a") as file:
+            show(file.tell(), file.write(f"{turn}\n"), file.name, file.mode)
+    with open("growing.txt", "w") as writer, open("growing.txt") as reader:
+        for slow in (0, 1):
+            lag(slow)
+            print("line", slow, file=writer, flush=True)
+            lag(slow)
+            show(reader.read(), os.path.getsize("growing.txt"))
+    with open("appended.txt", "r+") as file:
+        show(file.readline(), file.seek(0), file.write("x"), file.seek(0), file.read())
+    fd = os.open("raw", os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+    os.write(fd, b"raw")
+    os.close(fd)
+    open("dropped.txt", "w").write("dropped")  # noqa: SIM115
+    show(Path("raw").read_bytes(), Path("dropped.txt").read_text())
+    with open("times.log", "w", buffering=1) as file:
+        for _ in range(1 + RANK):
+            file.write("as many lines as the clock says\n")
+
+
+def formats():
+    with gzip.open("a.gz", "wt") as file:
+        json.dump([1], file)
+    with open("a.csv", "w", newline="") as file:
+        csv.writer(file).writerow([1, 2])
+    for name, mode in (("a.csv", "w"), ("raw", "a")):
+        with zipfile.ZipFile("a.zip", mode) as archive:
+            archive.write(name)
+        with tarfile.open("a.tar", mode) as archive:
+            archive.add(name)
+    shutil.unpack_archive("a.zip", "unzipped")
+    with tarfile.open("a.tar") as archive, gzip.open("a.gz") as file:
+        archive.extractall("untarred")
+        show(json.load(file), sorted(glob.glob("un*/*")))
+    values = np.arange(4.0)
+    lag(0)
+    np.save("a.npy", values)
+    np.savez("a.npz", values=values)
+    np.savetxt("numbers.txt", values + RANK)
+    values.tofile("a.bin")
+    show(np.load("a.npy"), np.load("a.npz")["values"], np.loadtxt("numbers.txt"))
+    mapped = np.memmap("a.bin", "float64")
+    lag(1)
+    mapped += 1
+    show(mapped, np.fromfile("a.bin"))
+    Image.new("L", (2, 2), 7).save("a.png")
+    show(np.asarray(Image.open("a.png")).sum())
+    for _ in range(2):
+        with sqlite3.connect("a.db") as database:
+            database.execute("create table if not exists steps (n)")
+            database.execute("insert into steps values (1)")
+            show(database.execute("select count(*) from steps").fetchall())
+
+
+def mxnet_files():
+    for turn in range(2):
+        lag(turn)
+        mx.nd.save("a.params", {"a": mx.nd.ones(2) * (turn + RANK)})
+        lag(turn)
+        show(mx.nd.load("a.params")["a"].asnumpy())
+    mx.sym.var("data").save("a.json")
+    show(mx.sym.load("a.json").name)
+    records = mx.recordio.MXIndexedRecordIO("a.idx", "a.rec", "w")
+    for number in range(3):
+        lag(0)
+        records.write_idx(number, b"record %d" % (number + RANK))
+    records.close()
+    show(records.idx, mx.recordio.MXIndexedRecordIO("a.idx", "a.rec", "r").read_idx(2))
+    mx.profiler.set_config(filename="profile.json")
+    mx.profiler.set_state("run")
+    mx.profiler.set_state("stop")
+    mx.profiler.dump()
+
+
+def changing_names():
+    folder = f"run-{os.getpid()}-{time.time()}"
+    os.mkdir(folder)
+    Path(folder, "rows.csv").write_text("1,2\n")
+    mx.nd.save(f"{folder}/a.params", [mx.nd.ones(1)])
+    show(sorted(os.listdir(folder)), mx.nd.load(f"{folder}/a.params")[0].asnumpy())
+    rows = mx.io.CSVIter(data_csv=f"{folder}/rows.csv", data_shape=(2,), batch_size=1)
+    show(next(rows).data[0].asnumpy())
+    os.rename(folder, "run")
+    with tempfile.NamedTemporaryFile() as file:
+        mx.nd.save(file.name, [mx.nd.ones(1)])
+        show(len(file.read()), len(mx.nd.load(file.name)))
+    with tempfile.TemporaryDirectory(dir=".") as temporary, tempfile.TemporaryFile() as nameless:
+        Path(temporary, "a").write_text("temporary")
+        nameless.write(b"nameless")
+        nameless.seek(0)
+        show(Path(temporary, "a").read_text(), nameless.read())
+    alike(file.name, temporary, tempfile.mktemp())
+    show(os.path.exists(file.name))
+
+
+def save_aside(name):
+    lag(0)
+    os.mkdir(name)
+    with open(f"{name}/draft", "a") as file:
+        file.write(name)
+    os.replace(f"{name}/draft", f"{name}/whole")
+    assert Path(name, "whole").read_text() == name
+
+
+class Samples(gluon.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return np.load("a.npy")[index : index + 1].astype("float32")
+
+
+def out_of_step():
+    for kind in (threading.Thread, multiprocessing.get_context("fork").Process):
+        worker = kind(target=save_aside, args=[kind.__name__])
+        worker.start()
+        worker.join()
+        show(Path(kind.__name__, "whole").read_text(), os.listdir(kind.__name__))
+    show([batch.asnumpy().sum() for batch in gluon.data.DataLoader(Samples(), 2, num_workers=1)])
+
+
+def programs():
+    show(os.system("echo once >> command.txt; echo from a shell; exit 2"))
+    show(subprocess.check_output(["cat", "command.txt"], text=True))
+    show(subprocess.run(["cat"], input=b"in", capture_output=True))
+    show(failure(subprocess.check_call, "false"), failure(subprocess.call, "no-such-program"))
+    with subprocess.Popen(["seq", "3"], stdout=subprocess.PIPE) as first:
+        second = subprocess.Popen(["tac"], stdin=first.stdout, stdout=subprocess.PIPE, text=True)
+        show(list(second.stdout), second.wait())
+    sleeper = subprocess.Popen(["sleep", "60"])
+    sleeper.terminate()
+    show(sleeper.wait(), os.popen("echo piped").read())
+
+
+def downloads():
+    mx.test_utils.download(f"{URL}/by-mxnet")
+    gluon.utils.download(f"{URL}/by-gluon")
+    urllib.request.urlretrieve(f"{URL}/by-urllib", "by-urllib")
+    show([Path(name).read_text()[:12] for name in sorted(glob.glob("by-*"))])
+    show(requests.get(f"{URL}/packed").text[:12], len(requests.get(f"{URL}/long").content))
+    show(failure(urllib.request.urlopen, f"{URL}/missing"))
+
+
+def random_numbers():
+    alike(random.random(), np.random.rand(), mx.nd.random.uniform().asnumpy())
+    alike(np.random.default_rng().random(), np.random.RandomState().rand())
+    alike(random.Random().random(), uuid.uuid4(), secrets.token_hex())
+    alike(list({f"word {number}" for number in range(20)}))
+    for seed in (None, os.getpid()):
+        random.seed(seed)
+        np.random.seed(seed)
+        mx.random.seed(os.getpid())
+        alike(random.random(), np.random.rand(), mx.nd.random.uniform().asnumpy())
+        alike(np.random.default_rng(seed).random(), np.random.RandomState(seed=seed).rand())
+    show(np.random.RandomState(1).rand(), random.Random(1).random(), uuid.uuid4() == uuid.uuid4())
+    show(isinstance(pickle.loads(pickle.dumps(np.random.RandomState())), np.random.RandomState))
+
+
+def streams():
+    show(input("A name? "), sys.stdin.read())
+    warnings.warn("a warning", stacklevel=1)
+    sys.stdout.flush()
+    ctypes.CDLL(None).write(1, b"from C\n", 7)
+    rotating = logging.handlers.RotatingFileHandler("rotating.log", maxBytes=20, backupCount=1)
+    handlers = logging.FileHandler("train.log"), rotating, logging.StreamHandler()
+    logging.basicConfig(handlers=handlers, force=True)
+    logging.warning("logged" * (1 + RANK))
+    logging.warning("again")
+    show(Path("train.log").read_text(), Path("rotating.log").read_text())
+
+
+sys.stdout.reconfigure(line_buffering=True)
+for part in (
+    *(folders, open_files, formats, mxnet_files, changing_names, out_of_step),
+    *(programs, downloads, random_numbers, streams),
+):
+    part()
+never_closed = open("never closed.txt", "a")  # noqa: SIM115
+atexit.register(never_closed.write, "at exit")
+atexit.register(os.mkdir, "made at exit")
+print("no end of line", end="")
+sys.exit(3)
