@@ -1,6 +1,6 @@
 """A GluonCV script for one process, which knows nothing of the plugin.
 
-    horovodrun -np 2 kvstore-hvd run --replace device examples/toolkits/resnet.py
+    kvstore-hvd launch --split -np 2 examples/toolkits/resnet.py
 
 The data is scikit-learn's copy of UCI's "Optical Recognition of Handwritten Digits", by
 E. Alpaydin and C. Kaynak (CC BY 4.0).

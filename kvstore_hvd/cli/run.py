@@ -11,10 +11,14 @@ from importlib.machinery import SourceFileLoader
 
 import psutil
 
+from kvstore_hvd.cli.replacing import means_split
+
 
 def run(script: str, arguments: list[str], replaced: list[str], splits: bool) -> None:
     if not os.path.isfile(script):
         sys.exit(f"kvstore-hvd run: there is no file {script!r}. Give the path of a Python script.")
+    if means_split(script, replaced):
+        splits, replaced = True, []
 
     if splits and (variables := hash_variables()):
         # Python reads the variable only as it starts.

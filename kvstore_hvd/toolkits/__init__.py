@@ -1,6 +1,7 @@
 """Adapts a toolkit that an unmodified script imports under `kvstore-hvd run --replace`.
 
-Each has one file. None of them is a dependency.
+Each has one file, and neither is a dependency. `--split` serves them less well: GluonTS's scaler
+mixes the samples of a batch, and Sockeye's loss would take all ranks' scores for every word.
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ _ADAPTERS = {
     "gluonts.mx.trainer._base": "gluonts:adapt_trainer",
     "gluonts.mx.model.estimator": "gluonts:adapt_estimator",
     "sockeye.train": "sockeye:adapt",
-    "gluoncv": "gluoncv:adapt",
 }
 
 

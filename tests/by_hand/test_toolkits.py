@@ -44,12 +44,12 @@ def test_gluonts_gives_each_rank_a_gpu_of_its_own(tmp_path):
     assert all(f"gpu({rank}) gpu({rank}) gpu(3)" in output for rank in range(2))
 
 
-def test_gluoncv(tmp_path):
+def test_gluoncv_is_split(tmp_path):
     output = python(EXAMPLES / "resnet.py", cwd=tmp_path, ranks=2)
-    epochs = re.findall(r"Epoch (\d): last loss (\S+), accuracy (\S+)", output)
-    assert len({(epoch, loss) for epoch, loss, _ in epochs}) == 8
-    assert len({(epoch, accuracy) for epoch, _, accuracy in epochs}) == 4
-    assert float(max(epochs)[2]) > 0.85
+    epochs = re.findall(r"Epoch (\d): last loss \S+, accuracy (\S+)", output)
+    assert [epoch for epoch, _ in epochs] == list("0123")
+    assert float(epochs[-1][1]) > 0.85
+    assert "kvstore_hvd: --split" not in output
     assert [path.name for path in tmp_path.iterdir()] == ["resnet.params"]
 
 
