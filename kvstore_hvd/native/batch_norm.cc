@@ -259,7 +259,7 @@ void on_blobs(const Node& node, const Context& context, const List<Blob>& inputs
   for (int i = 0; i < kOutputs; ++i) {
     if (requests[i] != kNoWrite) call.outputs[i] = outputs.at(i, kOutputs).values;
   }
-  run(call, x.dtype, kBackward);
+  run(call, x.dtype(), kBackward);
 }
 
 // Between two convolutions the batch stays in oneDNN's layout, which saves reordering it twice.
@@ -290,7 +290,7 @@ void on_arrays(const Node& node, const Context& context, const List<Array>& inpu
       call.outputs[i] = Plain::write(outputs.at(i, kOutputs));
     }
   }
-  run(call, x.dtype, kBackward);
+  run(call, x.dtype(), kBackward);
 }
 
 std::vector<int> resources(const Node& node) {
@@ -313,7 +313,7 @@ void replace(void* op) {
 
 // False if the kernels cannot be replaced. `sample` is the symbol of a BatchNorm with `epsilon`.
 extern "C" int kvstore_hvd_replace_batch_norm(const void* functions, void* op, void* backward_op,
-                                              const void* sample, double epsilon) {
+                                              const void* sample, double epsilon, int few_axes) {
 #ifdef __GLIBCXX__  // another standard library lays its classes out differently from MXNet's
   if (mxnet.set_resources) return true;
   const Node& node = ***static_cast<const Node* const* const*>(sample);  // its first output's
@@ -321,6 +321,7 @@ extern "C" int kvstore_hvd_replace_batch_norm(const void* functions, void* op, v
   if (node.settings()->epsilon != epsilon) return false;
   mxnet = *static_cast<const Functions*>(functions);
   onednn = mxnet.onednn;
+  Shape::few = few_axes;
   try {
     replace<false>(op);
     replace<true>(backward_op);

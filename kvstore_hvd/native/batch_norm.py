@@ -17,6 +17,7 @@ from kvstore_hvd.native.passes import Team
 MARK = "__kvstore_hvd_ranks__"
 SUMMED, DISAGREED, FAILED = range(3)
 Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64, ctypes.c_uint32)
+_AXES_WITHIN_A_SHAPE = 8 if mxcompat.MXNET_2 else 4  # TShape::kStackCache
 
 # In the order of struct Functions. A C++ name spells out its arguments' types and their ABI.
 _SET = "_ZN4nnvm2Op8set_attrISt8functionIF{}EEERS0_RKSsRKT_i"
@@ -62,7 +63,8 @@ def replace_kernels() -> bool:
     functions = function_table(_NEEDED + _WITH_ONEDNN)
     epsilon = ctypes.c_double(0.125)
     sample = mx.sym.BatchNorm(mx.sym.var("x"), eps=epsilon.value, name="sample")
-    if not library().kvstore_hvd_replace_batch_norm(functions, *operators, sample.handle, epsilon):
+    facts = sample.handle, epsilon, _AXES_WITHIN_A_SHAPE
+    if not library().kvstore_hvd_replace_batch_norm(functions, *operators, *facts):
         return False
     hooks.note("BatchNorm (operator)", "Can take the statistics of several ranks' samples.")
     return True

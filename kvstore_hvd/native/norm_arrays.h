@@ -1,7 +1,7 @@
 // An operator's arguments as MXNet passes them, and the memory behind them.
 //
 // Only the leading members of MXNet's and oneDNN's classes are declared. They are alike in every
-// build that has the functions which batch_norm.py looks for.
+// build that has the functions which batch_norm.py looks for, but for the size of a shape.
 
 #pragma once
 
@@ -19,18 +19,29 @@ namespace operands {
 enum Type { kFloat32, kFloat64, kFloat16 };
 enum Request { kNoWrite, kWrite, kWriteInPlace, kAdd };
 
-struct Shape {
+// A TShape. Its head is followed by room for a few lengths, and a pointer that is used for more.
+struct alignas(8) Shape {
+  static inline int few;  // which depends on MXNet's version
   int ndim, on_heap;
-  int64_t few[4], *many;
 
-  const int64_t* dims() const { return ndim <= 4 ? few : many; }
+  const int64_t* words() const { return reinterpret_cast<const int64_t*>(this + 1); }
+  const int64_t* dims() const {
+    return ndim <= few ? words() : reinterpret_cast<const int64_t*>(words()[few]);
+  }
+
+  // The members that follow it in the class that it is part of.
+  template <typename Members>
+  const Members& next() const {
+    return *reinterpret_cast<const Members*>(words() + few + 1);
+  }
 };
 
 // A TBlob.
 struct Blob {
   void* values;
   Shape shape;
-  int dtype;
+
+  int dtype() const { return shape.next<int>(); }
 };
 
 // An NDArray.
@@ -38,8 +49,13 @@ struct Array {
   Chunk* chunk;
   void* chunk_count;
   Shape shape;
-  size_t byte_offset;
-  int dtype;
+
+  struct Rest {
+    size_t byte_offset;
+    int dtype;
+  };
+  size_t byte_offset() const { return shape.next<Rest>().byte_offset; }
+  int dtype() const { return shape.next<Rest>().dtype; }
 };
 
 // A std::vector whose elements have a size that depends on how MXNet was built.
@@ -97,7 +113,7 @@ inline const Description& description_of(const Array& array) {
 
 // The layout of a whole array that oneDNN has left with its channels in blocks, or last.
 inline std::optional<Layout> blocked_layout(const Array& array, int axis) {
-  if (axis != 1 || array.dtype != kFloat32 || array.byte_offset) return {};
+  if (axis != 1 || array.dtype() != kFloat32 || array.byte_offset()) return {};
   if (!onednn.has_layout(array.chunk)) return {};
   const Description& found = description_of(array);
   const int64_t* dims = array.shape.dims();

@@ -6,10 +6,9 @@ import json
 import mxnet as mx
 import numpy as np
 import pytest
-from kit import Side, array, assert_near, compare, parameters, sequence, weights
+from kit import MXNET_2, Side, array, assert_near, compare, parameters, sequence, weights
 from mxnet import gluon
 
-import kvstore_hvd
 from kvstore_hvd import nn
 
 pytestmark = [pytest.mark.ranks(2, 3), pytest.mark.by_horovod, pytest.mark.under_gloo]
@@ -23,15 +22,17 @@ class Branches(gluon.HybridBlock):
         self.first, self.second = norm(side), norm(side)
         self.runs = []
 
-    def hybrid_forward(self, _operators, x):
+    def compute(self, x):
         self.runs.append(None)
         first = self.first(x)
         return self.second(x * x + 1) * first
 
-    if kvstore_hvd.mxcompat.MXNET_2:
+    if MXNET_2:
+        forward = compute
+    else:
 
-        def forward(self, x):
-            return self.hybrid_forward(None, x)
+        def hybrid_forward(self, _operators, x):
+            return self.compute(x)
 
 
 def norm(side, **options):
