@@ -78,7 +78,6 @@ struct Registry {
   std::map<int, Exchange> exchanges;
   std::atomic<int> by_default = 0;
   std::atomic<bool> is_local = false;
-  std::atomic<uint64_t> passes = 0;
 }& registry = *new Registry;
 
 // The number of its exchange, or 0. It is negative if the batch is only padding.
@@ -96,9 +95,8 @@ Exchange* find_exchange(int number) {
 }
 
 // Null if the node is to run MXNet's kernel.
-Exchange* exchange_of(const Node& node, const Context& context, bool is_backward) {
+Exchange* exchange_of(const Node& node, const Context& context) {
   if (!context.is_training || node.settings()->use_global_stats) return nullptr;
-  registry.passes += !is_backward;
   const int mark = mark_of(node);
   if (!mark || registry.is_local) return nullptr;
   Exchange* exchange = find_exchange(std::abs(mark));
@@ -250,7 +248,7 @@ int axis_of(const Node& node, const Shape& shape) {
 template <bool kBackward>
 void on_blobs(const Node& node, const Context& context, const List<Blob>& inputs,
               const Requests& requests, const List<Blob>& outputs) {
-  Exchange* exchange = exchange_of(node, context, kBackward);
+  Exchange* exchange = exchange_of(node, context);
   if (!exchange) return mxnet.blob_kernels[kBackward](node, context, inputs, requests, outputs);
   const int count = kInputs[kBackward];
   const Blob& x = inputs.at(kBackward ? kSaved + kData : kData, count);
@@ -266,7 +264,7 @@ void on_blobs(const Node& node, const Context& context, const List<Blob>& inputs
 template <bool kBackward>
 void on_arrays(const Node& node, const Context& context, const List<Array>& inputs,
                const Requests& requests, const List<Array>& outputs) {
-  Exchange* exchange = exchange_of(node, context, kBackward);
+  Exchange* exchange = exchange_of(node, context);
   if (!exchange) return mxnet.array_kernels[kBackward](node, context, inputs, requests, outputs);
   const int count = kInputs[kBackward], data = kBackward ? kSaved + kData : kData;
   Array &x = inputs.at(data, count), &first = inputs.at(0, count), &result = outputs.at(0, kOutputs);
@@ -350,8 +348,6 @@ extern "C" void kvstore_hvd_cover_batch_norm(int number) { registry.by_default =
 extern "C" int kvstore_hvd_keep_batch_norm_local(int is_local) {
   return registry.is_local.exchange(is_local);
 }
-
-extern "C" void kvstore_hvd_batch_norm_passes(uint64_t* count) { *count = registry.passes; }
 
 extern "C" void kvstore_hvd_exchanges_begun(int number, uint64_t* count) {
   *count = find_exchange(number)->begun();

@@ -91,13 +91,6 @@ def keep_local(is_local: bool) -> bool:
     return bool(library().kvstore_hvd_keep_batch_norm_local(is_local))
 
 
-def passes() -> int:
-    """How many forward operators have taken a batch's statistics on a CPU."""
-    count = ctypes.c_uint64()
-    library().kvstore_hvd_batch_norm_passes(ctypes.byref(count))
-    return count.value
-
-
 def wait_inside_operator(array: NDArray) -> None:
     """MXNet's own wait takes a turn on the operators' thread, unless the array is ready."""
     library().kvstore_hvd_await(array.handle)

@@ -29,7 +29,7 @@ def install(group: Group) -> None:
 
 
 def covers(context: mx.Context) -> bool:
-    """If not, a BatchNorm there sees only this rank's samples, and `passes` does not count it."""
+    """If not, a BatchNorm there sees only this rank's samples."""
     return not devices.is_gpu(context) and batch_norm.replace_kernels()
 
 
@@ -45,8 +45,3 @@ def local() -> Iterator[None]:
             mx.nd.waitall()
         finally:
             batch_norm.keep_local(before)
-
-
-def passes() -> int:
-    """How many forward operators have run in training mode so far, local or not."""
-    return batch_norm.passes()

@@ -130,14 +130,12 @@ def others():
     mx.random.seed(1)
     expected = mx.nd.random.uniform(shape=3).asnumpy()
     mx.random.seed(1)
-    before = batch_norm.passes()
     x = normal(4, 3)
     with batch_norm.local():
         plain = normalized(x)
     assert_near(normalized(x), plain)
     if kv.rank == 0:
         mx.nd.BatchNorm(mx.nd.array(x), *(mx.nd.ones(3) for _ in range(4))).wait_to_read()
-    assert batch_norm.passes() == before + 2
     assert_near(mx.nd.random.uniform(shape=3).asnumpy(), expected, 0)
     if kv.rank == 0:
         if not (child := os.fork()):
