@@ -8,8 +8,9 @@ import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Callable
 
-from kvstore_hvd.plans.stalls import HANDSHAKE, Phase, Ranks, Status, compact
+from kvstore_hvd.plans.stalls import HANDSHAKE, IN_OPERATOR, Phase, Ranks, Status, compact
 from kvstore_hvd.process import log
 
 # Every Trainer brings new names, so they are counted in a fixed number of slots. A rank that is
@@ -27,6 +28,8 @@ class CollectiveLog:
         self.latest_call: dict[tuple[Ranks, str], str] = {}  # what each newest header is for
         self.blocked: dict[object, str] = {}  # the name of each wait that is under way
         self.is_excused = False  # whether the ranks are meant to wait, for however long
+        # How many exchanges a group's compiled operators have begun without passing through Python.
+        self.in_operators: dict[Ranks, Callable[[], int]] = {}
         self._slots: dict[Ranks, dict[str, tuple[int, str]]] = defaultdict(dict)
         self._process = os.getpid()
         self._lock = threading.Lock()  # backward functions run on threads of their own
@@ -44,7 +47,8 @@ class CollectiveLog:
         """`label` is the name together with its store's number."""
         self.check_process()
         what = self.latest_call.get((ranks, name), name)
-        slot = name if name == HANDSHAKE else str(zlib.crc32((label or name).encode()) % _SLOTS)
+        has_own_slot = name in (HANDSHAKE, IN_OPERATOR)
+        slot = name if has_own_slot else str(zlib.crc32((label or name).encode()) % _SLOTS)
         with self._lock:
             self.bytes_sent += sent
             slots = self._slots[ranks]
@@ -60,6 +64,8 @@ class CollectiveLog:
                 group = compact(ranks)
                 for slot, (count, what) in slots.items():
                     status.counts[group, slot], status.latest[group, slot] = count, what
+        for ranks, begun in self.in_operators.copy().items():
+            status.counts[compact(ranks), IN_OPERATOR] = begun()
         return status
 
     @contextlib.contextmanager

@@ -271,7 +271,7 @@ class Watchdog:
     def _check_lags(self, now: float) -> None:
         statuses = self._statuses()
         self._lags = {lag: self._lags.get(lag, now) for lag in find_lags(statuses)}
-        hopeless = [lag for lag in self._lags if statuses[lag.rank].phase > Phase.RUNNING]
+        hopeless = [lag for lag in self._lags if lag.is_hopeless(statuses[lag.rank].phase)]
         if hopeless:
             log.fatal(f"{explain(hopeless, statuses, 0)}\nEnding the job.")
             self._verdict = Status(ended_early=frozenset(lag.rank for lag in hopeless))

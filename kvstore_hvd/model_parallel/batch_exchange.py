@@ -9,6 +9,7 @@ nothing may wait for another operator. That needs the GIL, so a fork first drain
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import traceback
 
@@ -54,6 +55,9 @@ class Exchange:
             return
         self._team = self._find_team()
         batch_norm.add_exchange(self.number, self._team, self._callback)
+        if self._team.board is not None:
+            begun = functools.partial(batch_norm.exchanges_begun, self.number)
+            self._group.collective_log.in_operators[self._group.ranks] = begun
 
     def _find_team(self) -> Team:
         group = self._group

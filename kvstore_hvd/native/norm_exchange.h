@@ -44,12 +44,12 @@ class Exchange {
 
   void sum_on_board(double* numbers, size_t count, uint64_t signature) const {
     std::vector<double> table(team_->size * count);
-    const auto keep = [&](int64_t rank, const float* message) {
+    const auto keep = [&](int64_t rank, const void* message) {
       std::memcpy(&table[rank * count], message, count * sizeof(double));
     };
     const auto tell = [&](int64_t rank, float* message) {
-      std::memcpy(message, numbers, count * sizeof(double));
-      keep(rank, message);
+      if (message) std::memcpy(message, numbers, count * sizeof(double));
+      keep(rank, numbers);
     };
     charge(kWaiting, team_->share_out(1, signature, tell, keep));
     std::fill_n(numbers, count, 0);

@@ -55,6 +55,10 @@ class Lag(NamedTuple):
     rank: int
     started: int
 
+    def is_hopeless(self, phase: Phase) -> bool:
+        """Whether the rank, having come to that phase, can never catch up."""
+        return phase >= (Phase.DRAINED if self.name == IN_OPERATOR else Phase.ENDED)
+
 
 def compact(ranks: Ranks) -> Members:
     if len(ranks) < 2:
@@ -93,7 +97,7 @@ def explain(lags: Iterable[Lag], statuses: Mapping[int, Status], seconds: float)
         ahead = [r for r in lag.group if statuses[r].counts.get(key, 0) > lag.started]
         what = statuses[ahead[0]].latest.get(key, lag.name)
         waiting = f"{name_ranks(ahead)} {'is' if len(ahead) == 1 else 'are'} waiting for it."
-        if statuses[rank].phase > Phase.RUNNING:
+        if lag.is_hopeless(statuses[rank].phase):
             lines.append(f"Rank {rank} has ended without reaching {what}; {waiting}")
         else:
             lines.append(f"Rank {rank} has not reached {what} after {seconds:g} s; {waiting}")

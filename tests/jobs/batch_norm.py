@@ -1,9 +1,8 @@
 """With every BatchNorm covering all ranks, uneven parts must give what MXNet gives for the
-whole."""
+whole. Then rank 1 ends while the others wait for it in an operator, which must fail the job."""
 
 import itertools
 import os
-import sys
 
 import mxnet as mx
 import numpy as np
@@ -76,10 +75,7 @@ def operators():
 
 def resnet():
     mx.random.seed(0)
-    if "resnet18" in sys.argv:
-        net = vision.resnet18_v1(classes=3)
-    else:
-        net = vision.ResNetV1(vision.BasicBlockV1, [1, 1], [16, 16, 32], classes=3)
+    net = vision.ResNetV1(vision.BasicBlockV1, [1, 1], [16, 16, 32], classes=3)
     net.initialize(mx.init.Xavier())
     net(array(IMAGES[:1]))
     for value in parameters(net).values():
@@ -164,7 +160,8 @@ for flags in ({"active": False}, {}, {"static_alloc": True, "static_shape": True
     block(net, **flags)
 if not MXNET_2:
     module(net)
+kv.barrier()
 print("all equal", flush=True)
 mx.npx.reset_np()
-if "one rank ends" in sys.argv and kv.rank != 1:
+if kv.rank != 1:
     normalized(normal(4, 3))
