@@ -85,6 +85,7 @@ def _keep_inputs(block: HybridBlock, inputs: tuple[Any, ...]) -> None:
 def install() -> None:
     wrap(HybridBlock, methods.CALL_GRAPH)(_call_graph)
     wrap(HybridBlock, "export")(_export)
+    wrap(Block, "save")(_save)
 
 
 def _call_graph(original: Method, block: HybridBlock, *inputs: Any) -> Any:
@@ -117,6 +118,8 @@ def compiles(block: HybridBlock, inputs: tuple[Any, ...]) -> bool:
     talking = [member for member in family if isinstance(member, Communicates)]
     if not all(isinstance(member, CommunicatesInGraph) for member in talking):
         return False
+    if talking:  # only tracing finds the layers, and a symbol from `Block.load` would skip it
+        blocks.drop_graph(block)
     layers: list[CommunicatesInGraph] = []
     before = _traced.set(layers)
     try:  # a function, or a layer that is not its child, shows only now
@@ -145,6 +148,14 @@ def _export(original: Method, block: HybridBlock, *args: Any, **options: Any) ->
     finally:
         _exporting.reset(before)
         blocks.drop_graph(block)
+
+
+def _save(original: Method, block: Block, *args: Any, **options: Any) -> Any:
+    """Leaves out the graphs that have a collective, since they belong to this job."""
+    for member in blocks.descendants(block).values():
+        if blocks.GRAPH_CHECK in vars(member):
+            blocks.drop_graph(member)
+    return original(block, *args, **options)
 
 
 def _recipe(array: object) -> Callable[[], NDArray] | None:

@@ -63,6 +63,28 @@ def test_the_model_stays_one_graph_and_exports_plain_layers(kv, folder, static):
     compare(kv, scenario, 1e-4, sizes=uneven(kv), shape=(16, 4, 4))
 
 
+@pytest.mark.first_cpu
+def test_a_model_that_is_saved_with_its_graphs_holds_nothing_of_the_job(kv, folder, monkeypatch):
+    (own := folder / str(kv.rank)).mkdir()
+    monkeypatch.chdir(own)  # where MXNet 2.0 puts the weights, whatever the prefix
+
+    def scenario(side):
+        def model():
+            with mx.name.NameManager():  # MXNet 1.9 cannot trace a model that `load` has renamed
+                net = sequence(norm(side, in_channels=5), gluon.nn.Dense(1, in_units=5))
+            side.start(net).hybridize()
+            return net
+
+        first, second = model(), model()
+        side.train(first, side.trainer(first), 1)
+        first.save("net")
+        assert "kvstore_hvd" not in (own / "net-model.json").read_text()
+        second.load("net")
+        return side.train(second, side.trainer(second), 2)
+
+    compare(kv, scenario, 1e-4, sizes=uneven(kv))
+
+
 @pytest.mark.parametrize("odd_rank", ["is empty", "is not hybridized", "is on a thread"])
 def test_all_leave_the_graph_if_one_rank_must(kv, numpy_mode, odd_rank):
     sizes = [3, 0 if odd_rank == "is empty" else 1, 2][: kv.num_workers]
