@@ -80,7 +80,7 @@ def activation_memory(kv, schedule, microbatches):
 
 
 def batch_norm_step(kv, kind, images, pixels):
-    """Both kinds are hybridized as far as they can be."""
+    """With either kind, the model is one hybridized graph."""
     from kvstore_hvd import nn
 
     def synchronize(block):
