@@ -2,7 +2,7 @@
 
 MXNet is archived, and was written for NumPy 1.19 and Python 3.8. Its files stay as they are, and so
 do the `numpy` and the `sys.modules` that a script sees. Each repair changes only what a name means
-inside one of MXNet's own modules.
+inside one of MXNet's own modules or classes.
 """
 
 from __future__ import annotations
@@ -31,10 +31,11 @@ def before(module: ModuleType) -> None:
 
 def after(module: ModuleType) -> None:
     if module.__name__.startswith("mxnet."):
-        from _kvstore_hvd_autoload import old_numpy, scalars
+        from _kvstore_hvd_autoload import conversion, old_numpy, scalars
 
         old_numpy.give_to(module)
         scalars.repair(module)
+        conversion.repair(module)
 
 
 def _old_import(name: str, *arguments: Any) -> object:

@@ -82,6 +82,22 @@ def test_the_mean_of_many_losses_in_float16():
     assert loss.get()[1] == loss.get_global()[1] == 1025
 
 
+@pytest.mark.filterwarnings("ignore:.*ragged")
+def test_numpy_takes_an_ndarray_and_never_loses_its_gradient():
+    with mx.util.np_shape(False):
+        x = mx.nd.array([1, 2])
+        assert np.array_equal(x, x.copy()) and not np.array_equal(x, -x)
+        with mx.autograd.record():
+            assert np.array_equal(x, x.copy())
+        assert np.all(x > 0) and not np.all(x > 1)
+        assert np.sum([x[0], x[1]]) == 3
+        if np.lib.NumpyVersion(np.__version__) >= "1.24.0":
+            with mx.autograd.record(), pytest.raises(TypeError, match="lose its gradient"):
+                np.sum([x[0], x[1]])
+    with mx.util.np_shape(), mx.autograd.record():
+        assert np.array(mx.np.ones(2), "float32").tolist() == [1, 1]
+
+
 def test_a_record_with_several_labels():
     packed = mx.recordio.pack((0, [1, 2], 7, 0), b"data")
     header, data = mx.recordio.unpack(packed)

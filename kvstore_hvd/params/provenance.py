@@ -198,7 +198,7 @@ class History:
         return [found for key in keys if (found := self.gradients.get(key))]
 
 
-def check_ages(label: str, found: Mapping[int, tuple[float, float]]) -> None:
+def check_ages(label: str, found: Mapping[int, Sequence[float]]) -> None:
     """`found` has, for each rank with a new gradient of one parameter, that gradient's age and the
     rank's `passes_since_sum`."""
     counts = {rank: int(count) for rank, (_, count) in found.items()}
