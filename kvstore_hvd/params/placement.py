@@ -51,6 +51,10 @@ class Placement:
     # brings each rank the summed gradient of its part, so the Trainer only updates that part.
     sums_itself: ClassVar[bool] = False
 
+    def __post_init__(self) -> None:
+        """A script may size a layer by NumPy's integers, which a checkpoint's JSON cannot hold."""
+        object.__setattr__(self, "whole_shape", tuple(map(int, self.whole_shape)))
+
     def box_of(self, part: int) -> Region:
         """What the rank with that number in `parts` holds."""
         return Box.whole(self.whole_shape)

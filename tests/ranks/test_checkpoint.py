@@ -90,6 +90,15 @@ def test_the_users_values(kv, folder):
     assert checkpoint.load(folder, net, kvstore=kv)[0] == found
 
 
+def test_a_layer_that_is_sized_by_numpys_integers(kv, folder):
+    side = Side(kv)
+    first, second = (side.start(nn.Dense(np.int64(3), in_units=5), seed) for seed in (0, 1))
+    kvstore_hvd.broadcast_parameters(first, kv)
+    checkpoint.save(folder, first, kvstore=kv)
+    checkpoint.load(folder, second, kvstore=kv)
+    assert_close(weights(second), weights(first))
+
+
 def test_the_sampler_goes_on_where_it_was(kv, folder):
     net, sampler = Side(kv).start(mlp()), DistributedSampler(24, kv, seed=5)
     list(sampler)
