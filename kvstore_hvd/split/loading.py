@@ -8,7 +8,11 @@ batch's indices then depends on the loader:
     worker processes         the ranks take turns at whole batches, and hand each to the others.
 
 Transforms draw from a stream of each rank's own, which leaves the script's generators alike on all
-ranks. Where the work cannot be divided, each rank does all of it, from those generators.
+ranks. Samples that cannot be pickled are loaded by every rank, from those generators.
+
+A data set may keep a state, such as a generator of its own or a place in a stream, and then all
+ranks would load the same samples. So in a loader without workers, the first rank loads the whole
+first batch, as one process does. If the others get something else, it goes on alone.
 """
 
 from __future__ import annotations
@@ -18,6 +22,7 @@ import functools
 import itertools
 import pickle
 import threading
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from multiprocessing.pool import Pool, ThreadPool
@@ -31,12 +36,15 @@ from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import generators, loaders
-from kvstore_hvd.plans.layout import even_spans
-from kvstore_hvd.split import iterators, lockstep, parcels
+from kvstore_hvd.plans.layout import Span, even_spans
+from kvstore_hvd.process import log
+from kvstore_hvd.randomness.state import State, Stream
+from kvstore_hvd.split import agreement, iterators, lockstep, parcels
 from kvstore_hvd.split.parcels import UnsendableError
 
 _passes = itertools.count()
 _thread = threading.local()
+_has_state: weakref.WeakKeyDictionary[DataLoader, bool] = weakref.WeakKeyDictionary()
 
 
 def install(group: Group) -> None:
@@ -54,8 +62,15 @@ def install(group: Group) -> None:
 
 
 def _batches(group: Group, loader: DataLoader) -> Iterator[object]:
-    for indices in loaders.sampler_batches(loader):
-        samples = _samples(group, loaders.dataset(loader), _agreed(group, list(indices)))
+    dataset = loaders.dataset(loader)
+    for own in loaders.batch_sampler(loader):
+        indices = _agreed(group, list(own))
+        if _has_state.get(loader):
+            samples = _samples(group, dataset, indices, ranks=1)
+        elif loader in _has_state or len(indices) < 2 or not _is_shared(dataset):
+            samples = _samples(group, dataset, indices, group.size)
+        else:
+            samples = _samples_on_trial(group, loader, indices)
         with lockstep.alone():
             batch = loaders.make_batch(loader, samples)
         yield batch
@@ -72,17 +87,60 @@ def _agreed(group: Group, indices: Sequence[Any]) -> Sequence[Any]:
     return indices
 
 
+def _is_shared(dataset: Any) -> bool:
+    return lockstep.in_step() and not loaders.only_looks_up(dataset)
+
+
 def _samples(
-    group: Group, dataset: Any, indices: Sequence[Any], threads: Pool | None = None
+    group: Group, dataset: Any, indices: Sequence[Any], ranks: int, threads: Pool | None = None
 ) -> list[Any]:
-    if lockstep.in_step() and not loaders.only_looks_up(dataset):
-        start, stop = even_spans(len(indices), group.size)[group.rank]
+    """The first `ranks` ranks load them."""
+    if _is_shared(dataset):
+        start, stop = even_spans(len(indices), ranks)[group.rank] if group.rank < ranks else (0, 0)
         load = functools.partial(_load, group.rank, dataset, indices[start:stop], threads)
         with randomness.for_loading(group.rank):
             own = parcels.pack(load)
-        everyones = group.gather_objects(own)
-        with contextlib.suppress(UnsendableError):
-            return [sample for parcel in everyones for sample in parcels.unpack(parcel)]
+        return _opened(group.gather_objects(own), dataset, indices)
+    return _all_alone(dataset, indices)
+
+
+def _samples_on_trial(group: Group, loader: DataLoader, indices: Sequence[Any]) -> list[Any]:
+    """Finds out whether the data set has a state. Both loads of a share draw the same numbers."""
+
+    def load(span: Span) -> bytes:
+        stream = Stream(scripts.branch(f"loading {span} in trial {trial}"))
+        stream.swap()
+        try:
+            return parcels.pack(lambda: [dataset[index] for index in indices[slice(*span)]])
+        finally:
+            stream.swap()
+
+    dataset, spans = loaders.dataset(loader), even_spans(len(indices), group.size)
+    scripts, trial = State.read(), next(_passes)
+    own = list(map(load, [spans[group.rank]] if group.rank else spans))
+    whole, *others = group.gather_objects(own)
+    _has_state[loader] = whole[1:] != [parcel for (parcel,) in others]
+    samples = _opened(whole, dataset, indices)
+    if _has_state[loader] and group.rank == 0:
+        _say_undivided(type(dataset).__name__)
+    return samples
+
+
+@functools.cache
+def _say_undivided(name: str) -> None:
+    log.trace(
+        f"kvstore_hvd: --split loads a {name} on one rank, since its samples depend on more than "
+        "their indices and the global generators. The result is right, and the loading no faster."
+    )
+
+
+def _opened(shares: Sequence[bytes], dataset: Any, indices: Sequence[Any]) -> list[Any]:
+    with contextlib.suppress(UnsendableError):
+        return [sample for parcel in shares for sample in parcels.unpack(parcel)]
+    return _all_alone(dataset, indices)
+
+
+def _all_alone(dataset: Any, indices: Sequence[Any]) -> list[Any]:
     with lockstep.alone():
         return [dataset[index] for index in indices]
 
@@ -152,8 +210,8 @@ class _SharedPool:
         """Threads share the script's generators, so they may run only while the script waits."""
         if load is loaders.load_in_thread and lockstep.in_step():
             indices, batchify, dataset = arguments
-            handshake.meet(self._group, "loading a DataLoader's batch")
-            samples = _samples(self._group, dataset, indices, self._pool)
+            agreement.meet(self._group, "loading a DataLoader's batch")
+            samples = _samples(self._group, dataset, indices, self._group.size, self._pool)
             with lockstep.alone():
                 return batchify(samples)
         with lockstep.alone():
@@ -164,5 +222,5 @@ class _SharedPool:
         if not lockstep.in_step():
             return (begun or submit()).get(timeout)
         own = parcels.pack(lambda: pickle.loads(begun.get(timeout))) if begun else None
-        handshake.meet(self._group, "loading a DataLoader's batch")
+        agreement.meet(self._group, "loading a DataLoader's batch")
         return parcels.as_pickle(self._group.broadcast_object(own, owner))

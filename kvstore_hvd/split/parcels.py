@@ -13,10 +13,9 @@ from typing import Any, Callable
 
 import numpy as np
 
-from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.mxcompat import pickling
-from kvstore_hvd.split import lockstep
+from kvstore_hvd.split import agreement, lockstep
 
 
 class UnsendableError(TypeError):
@@ -67,7 +66,7 @@ class _Opening:
 
 def from_first_rank(group: Group, what: str, load: Callable[[], object]) -> Any:
     """Only the first rank runs `load`. What it draws from NumPy and Python is drawn for all."""
-    handshake.meet(group, what)
+    agreement.meet(group, what)
     sent = None
     if group.rank == 0:
         sent = pack(load), np.random.get_state(), random.getstate()

@@ -60,6 +60,9 @@ for way, options in WAYS.items():
     except KeyError as error:
         got.append(repr(error))
 
+own_generator = np.random.RandomState(0)
+drawn = loader(lambda index: np.float32(own_generator.rand()))
+found["same: a data set with a state"] = [plain(batch) for _ in range(2) for batch in drawn]
 locked = loader(lambda index: (index, threading.Lock()), batchify_fn=lambda rows: rows[-1][0])
 found["same: cannot be pickled"] = list(locked)
 found["same: arrays"] = plain(list(DataLoader(ArrayDataset(np.arange(9.0)), 4, shuffle=True)))
@@ -141,8 +144,9 @@ def test_each_sample_is_loaded_once(found):
     alone, ranks = found
     for name, loads in of_kind("loads", alone).items():
         shares = [rank[name] for rank in ranks]
-        assert sum(shares) == loads == 69
-        assert max(shares) <= 30
+        assert loads == 69
+        assert sum(shares) == loads + (4 if name == "loads: main" else 0)  # for the trial
+        assert max(shares) <= 34
 
 
 def test_transforms_repeat_no_number(found):
