@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any, Callable
 
@@ -19,12 +18,11 @@ NativeLoader = getattr(MODULE, "_MXThreadedDataLoader", None)  # MXNet 2.0 has i
 load_in_thread = MODULE._thread_worker_fn
 
 dataset: Callable[[DataLoader], Any] = attrgetter("_dataset")
-sampler_batches: Callable[[DataLoader], Iterable[Any]] = attrgetter("_batch_sampler")
 pool: Callable[[object], Any] = attrgetter("_worker_pool")
 leftover: Callable[[BatchSampler], list[int]] = attrgetter("_prev")
 
 
-def batch_sampler(loader: object) -> object:
+def batch_sampler(loader: object) -> Any:
     return getattr(loader, "_batch_sampler", None)
 
 
@@ -73,10 +71,23 @@ def expect(prefetcher: Any, result: object) -> None:
     prefetcher._sent_idx += 1
 
 
-def is_plain(loader: Any) -> bool:
-    """Whether it is a DataLoader that makes one batch for each of its batch sampler's."""
-    is_stock = getattr(type(loader), "__iter__", None) is DataLoader.__iter__
-    return is_stock and getattr(loader, "_mx_iter", None) is None
+def prefetch(loader: Any) -> int:
+    return loader._prefetch if has_workers(loader) else 0
+
+
+def is_plain(loader: object) -> bool:
+    """Whether it is a DataLoader whose class makes its batches as MXNet's does."""
+    return getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+
+
+def in_python(loader: Any) -> Any:
+    """Where it can, MXNet 2.0 loads in native code, which takes no indices from outside."""
+    if not is_plain(loader) or getattr(loader, "_mx_iter", None) is None:
+        return loader
+    names = "dataset", "batch_sampler", "batchify_fn", "num_workers", "thread_pool", "prefetch"
+    more = "pin_memory", "pin_device_id", "timeout"
+    options = {name: vars(loader)[f"_{name}"] for name in names + more}
+    return MODULE.DataLoader(try_nopython=False, **options)
 
 
 def stop_reloading(loader: DataLoader) -> None:

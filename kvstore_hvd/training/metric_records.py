@@ -30,7 +30,7 @@ class Record:
     """What is known of one metric's batches."""
 
     def __init__(self) -> None:
-        self.batches: list[Any] = []  # their totals, since `reset`
+        self.batches: list[tuple[object, Any]] = []  # their names and totals, since `reset`
         self.first_local = 0  # the first of those since `reset_local`
         self.start: State | None = None  # a custom metric's sums, before it had any batch
         self.updates = 0
@@ -139,7 +139,7 @@ def _keep_errors(update: Method, one: Metric, labels: Any, preds: Any) -> None:
     for label, prediction in zip(*metric.check_label_shapes(labels, preds, True)):
         before = one.sum_metric
         update([label], [prediction])
-        record_of(one).batches.append((one.sum_metric - before, max(label.size, prediction.size)))
+        _keep(one, (one.sum_metric - before, max(label.size, prediction.size)))
 
 
 def _keep_scores(update: Method, one: Metric, labels: Any, preds: Any) -> None:
@@ -151,7 +151,12 @@ def _keep_scores(update: Method, one: Metric, labels: Any, preds: Any) -> None:
         for pair in pairs:
             with paused(micro := micro_twin(one)):
                 micro.update(*pair)
-            record_of(one).batches.append(metrics.totals(micro))
+            _keep(one, metrics.totals(micro))
+
+
+def _keep(one: Metric, totals: object) -> None:
+    """A DistributedLoader's batches have names, since a small one leaves some ranks out."""
+    record_of(one).batches.append((passes.latest_batch(), totals))
 
 
 def micro_twin(one: Metric) -> Metric:

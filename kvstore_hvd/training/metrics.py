@@ -8,8 +8,8 @@ what metric_records.py has noted of each. custom_metrics.py merges the script's 
 
 from __future__ import annotations
 
+import collections
 import copy
-import itertools
 from collections.abc import Sequence, Sized
 from typing import Any
 
@@ -139,9 +139,14 @@ def _merge(one: Metric, shares: Sequence[Any]) -> Metric:
 
 def _sum_of_batches(one: Metric, ranks: Sequence[Sequence[Any]]) -> tuple[float, int]:
     """The sum of the figures of the joined batches, and their number."""
+    joined: dict[object, list[Any]] = collections.defaultdict(list)
+    for batches in ranks:
+        counts: collections.Counter[object] = collections.Counter()
+        for name, totals in batches:
+            counts[name] += 1
+            joined[name, counts[name]].append(totals)
     figures = []
-    for batch in itertools.zip_longest(*ranks):
-        parts = [part for part in batch if part is not None]
+    for parts in joined.values():
         if metrics.is_macro(one):
             with paused(micro := micro_twin(one)):
                 metrics.add_up(micro, parts)

@@ -1,4 +1,4 @@
-"""Notes what a script has done during a DistributedSampler's pass, to refuse two silent faults.
+"""Notes what a script does during a sampler's or a loader's pass, to refuse two silent faults.
 
 A pass that the script has drawn whole, as by `list(sampler)`, looks finished. A checkpoint in the
 middle of it would skip the rest. And a pass with no step in it is an evaluation, whose metric must
@@ -21,6 +21,7 @@ class Pass:
     def __init__(self) -> None:
         self.has_repeats = False  # whether the script has had a repeated sample
         self.drawn_directly = 0  # samples that no batch sampler has asked for
+        self.batch: tuple[int, int] | None = None  # a DistributedLoader's latest, as all name it
         self._first_step = job.steps()
         self._last_step: int | None = None  # before the script turned to other samples
         self._stepped: dict[str, float] | None = None  # at its end, if it was drawn whole
@@ -31,11 +32,13 @@ class Pass:
 
     def enter(self) -> None:
         if latest() is not self:
-            leave()
-            _latest.append(weakref.ref(self))
+            if last := latest():
+                last._last_step = job.steps()  # noqa: SLF001
+            _latest[:] = [weakref.ref(self)]
             self._last_step = None
 
     def end(self) -> None:
+        self.batch = None
         if self.drawn_directly > 1 and job.steps() == self._first_step:
             self._stepped = dict(sampler_check.samples_stepped)
 
@@ -49,10 +52,10 @@ class Pass:
             if drawn - ranks + 0.5 < done < drawn + sampler_check.latest_batch[name]:
                 return
         raise RuntimeError(
-            "The script has drawn this sampler's whole epoch at once, as by list(sampler), so a "
-            "resumed run would skip what has not been trained on yet. Take the batches from a "
-            "DataLoader or a BatchSampler. If the epoch is over, say so by "
-            "sampler.set_epoch(sampler.epoch) before the save."
+            "The script has drawn this sampler's or loader's whole epoch at once, as by list(), so "
+            "a resumed run would skip what has not been trained on yet. Take each batch from a "
+            "loader or a BatchSampler when it is needed. If the epoch is over, or was an "
+            "evaluation, say so by sampler.set_epoch(sampler.epoch) before the save."
         )
 
 
@@ -60,8 +63,5 @@ def latest() -> Pass | None:
     return _latest[0]() if _latest else None
 
 
-def leave() -> None:
-    """The script's next batch is from elsewhere."""
-    if last := latest():
-        last._last_step = job.steps()  # noqa: SLF001
-    _latest.clear()
+def latest_batch() -> tuple[int, int] | None:
+    return last.batch if (last := latest()) else None

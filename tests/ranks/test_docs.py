@@ -156,6 +156,7 @@ def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs" / "reference.md").read_text()
     owners = kvstore_hvd, kvstore_hvd.nn, kvstore_hvd.checkpoint
     classes = kvstore_hvd.Horovod, kvstore_hvd.Pipeline, kvstore_hvd.DistributedSampler
+    classes += (kvstore_hvd.DistributedLoader,)
     names = [name for owner in owners for name in owner.__all__]
     names += [name for kind in classes for name in vars(kind) if not name.startswith("_")]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", reference)] == []

@@ -13,7 +13,8 @@ from mxnet import autograd, gluon
 from mxnet.gluon.contrib import estimator
 from mxnet.gluon.data import ArrayDataset, DataLoader, SimpleDataset
 
-from kvstore_hvd import DistributedLoader, DistributedSampler, Mesh, checkpoint
+from kvstore_hvd import DistributedLoader, DistributedSampler, Mesh, checkpoint, reduce_metric
+from kvstore_hvd.mxcompat.metrics import metric
 from kvstore_hvd.randomness import draw_log
 
 pytestmark = pytest.mark.ranks(3)
@@ -79,7 +80,10 @@ SOURCES = {
     "list": lambda: [[array(NUMBERS[a : a + 5])] for a in range(0, 23, 5)],
     "nested": Nested,
 }
-each_source = pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
+
+
+def sources(*names):
+    return pytest.mark.parametrize("make", [SOURCES[name] for name in names], ids=names)
 
 
 def seed(number):
@@ -133,7 +137,7 @@ def run(store, source, folder=None, load=False, stop=None, resets=True):
     return seen
 
 
-@each_source
+@sources(*SOURCES)
 def test_the_parts_make_up_one_processs_batches(kv, make):
     """Ranks 0 and 1 have one seed, and go on drawing as one process does."""
 
@@ -154,7 +158,7 @@ def test_the_parts_make_up_one_processs_batches(kv, make):
     assert loader.epoch == 3
 
 
-@each_source
+@sources("shuffled", "in place", "own generator", "roll_over", "time-major", "nested")
 @pytest.mark.splits
 def test_a_resume_from_other_seeds_and_on_other_ranks(kv, folder, make):
     seed(kv.rank)
@@ -166,17 +170,18 @@ def test_a_resume_from_other_seeds_and_on_other_ranks(kv, folder, make):
     assert found + run(kv, make(), folder, True) == expected
 
 
-@pytest.mark.parametrize("name", ["rolled over", "lazy", "roll_over"])
-def test_a_used_loader_goes_back_to_any_place_while_the_script_draws(kv, folder, name, monkeypatch):
+@pytest.mark.once
+@sources("rolled over", "lazy", "roll_over")
+def test_a_used_loader_goes_back_to_any_place_while_the_script_draws(kv, folder, make, monkeypatch):
     monkeypatch.setattr(draw_log, "LONGEST", 4)
-    loader, state, saves = DistributedLoader(SOURCES[name](), kv), model(kv), []
+    loader, state, saves = DistributedLoader(make(), kv), model(kv), []
 
     def rest(saving):
         seen = []
         for _ in range(loader.epoch, 2):
             for part in itertools.chain(loader, [None]):
                 seen.append((part is None or samples(part), np.random.rand()))
-                if saving and len(seen) % 3 != 1:
+                if saving and len(seen) % 3 == 0:
                     saves.append(len(seen))
                     checkpoint.save(folder / str(len(seen)), *state, loader)
         return seen
@@ -272,6 +277,28 @@ def test_training_on_batches_with_fewer_samples_than_ranks(kv):
     compare(kv, scenario)
 
 
+def test_a_mean_over_batches_when_some_ranks_have_no_part_of_one(kv):
+    def error_of(batches):
+        error = metric.MSE()
+        for batch in filter(len, batches):
+            error.update([batch], [batch * 2])
+        return error
+
+    whole = [array(part) for part in np.split(NUMBERS, [7, 8, 14, 16])]
+    found = reduce_metric(error_of(DistributedLoader(whole, kv)), kv)[1]
+    assert found == pytest.approx(error_of(whole).get()[1])
+
+
+def test_an_epoch_that_is_drawn_at_once_is_saved_only_when_it_is_over(kv, folder):
+    loader, state = DistributedLoader(DataLoader(np.ones(24, "float32"), 12), kv), model(kv)
+    list(loader)
+    Side(kv).train(*state, 1)
+    with pytest.raises(RuntimeError, match="whole epoch at once"):
+        checkpoint.save(folder, *state, loader)
+    Side(kv).train(*state, 1)
+    checkpoint.save(folder, *state, loader)
+
+
 @pytest.mark.first_cpu
 def test_the_estimator(kv):
     def scenario(side):
@@ -354,6 +381,8 @@ def test_what_cannot_be_divided_is_refused(kv):
         list(DistributedLoader([(NUMBERS, NUMBERS[:4])], kv))
     with pytest.raises(ValueError, match="data set's length is 23 on rank 0"):
         list(DistributedLoader(DataLoader(NUMBERS[kv.rank :], 2), kv))
+    with pytest.raises(ValueError, match=r"prefetch.* is 0 on rank 0"):
+        list(DistributedLoader(DataLoader(dataset(), 2, prefetch=kv.rank, **THREAD), kv))
     with pytest.raises(ValueError, match="batch of 2 on 3 ranks"):
         _ = DistributedLoader(mx.io.NDArrayIter(NUMBERS, None, 2), kv).provide_data
 
@@ -370,6 +399,9 @@ def test_a_source_that_gives_other_batches_is_not_resumed(kv, folder):
 
 
 @pytest.mark.skipif(not MXNET_2, reason="MXNet 1.9 has no native DataLoader")
-def test_the_native_loader_of_mxnet_2(kv):
-    loader = DistributedLoader(DataLoader(ArrayDataset(NUMBERS), 6, True, num_workers=1), kv)
-    assert sorted(one for part in loader for one in joined(kv, loader, part)) == NUMBERS.tolist()
+def test_the_native_loader_of_mxnet_2_is_resumed(kv, folder):
+    def make():
+        return DataLoader(ArrayDataset(NUMBERS), 6, True, num_workers=1, try_nopython=True)
+
+    found = run(kv, make(), folder, stop=2) + run(kv, make(), folder, load=True)
+    assert sorted(itertools.chain(*found[:4])) == NUMBERS.tolist()

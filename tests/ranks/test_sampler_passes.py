@@ -42,7 +42,7 @@ def test_threads_fetch_ahead_unless_they_draw_from_shared_generators(kv, folder,
     def draw(index):
         if index == last:
             has_loaded_last.set()
-        return mx.nd.random.uniform(shape=1)
+        return mx.nd.random.uniform(shape=1).asnumpy()
 
     last, has_loaded_last = list(DistributedSampler(24, kv))[-1], threading.Event()
     net, (sampler, loader) = Side(kv).start(mlp()), make()

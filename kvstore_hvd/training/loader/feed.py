@@ -14,10 +14,10 @@ from typing import Any, Callable, NamedTuple
 import mxnet as mx
 import numpy as np
 
-from kvstore_hvd import mxcompat
+from kvstore_hvd import messages, mxcompat
 from kvstore_hvd.arrays import empty_like
 from kvstore_hvd.comm import blocking, handshake
-from kvstore_hvd.mxcompat import pickling
+from kvstore_hvd.mxcompat import loaders, pickling
 from kvstore_hvd.plans.layout import Span, even_spans
 from kvstore_hvd.randomness.draw_log import GENERATORS
 from kvstore_hvd.store import Horovod, internals
@@ -26,6 +26,7 @@ from kvstore_hvd.training.loader.reader import END, Reader
 
 # The other ranks hear so often from one that catches up, lest the watchdog take it for stuck.
 _SECONDS = 1
+_SLOW_ROUNDS = 60
 
 
 class Delivery(NamedTuple):
@@ -41,15 +42,24 @@ class Delivery(NamedTuple):
 
 
 class Feed:
-    """Its methods are for all ranks to call. With a `dataset`, the source is a batch sampler."""
+    """All ranks call its methods together. Of a plain DataLoader it reads only the indices."""
 
-    def __init__(self, store: Horovod, source: object, dataset: Any | None) -> None:
+    def __init__(self, store: Horovod, source: Any) -> None:
         self.length: int | None = None  # the first rank's, whose sampler may roll samples over
         self.is_behind = False  # whether a checkpoint has been loaded, and `catch_up` is due
         self._group, self._source = internals(store).model_group, source
         self._rank, self._ranks = store.rank, store.num_workers
-        self._samples = None if dataset is None else len(dataset)
-        self._reader = Reader(source, dataset)
+        self.samples: int | None = None  # in a plain DataLoader's data set
+        self._facts: dict[str, object] = {}  # on which the ranks must agree
+        if loaders.is_plain(source):
+            self._reader = Reader(loaders.batch_sampler(source), loaders.dataset(source))
+            self.samples = len(loaders.dataset(source))
+            self._facts["the data set's length"] = self.samples
+            self._facts["the DataLoader's prefetch (or twice its num_workers)"] = loaders.prefetch(
+                source
+            )
+        else:
+            self._reader = Reader(source, None)
         self._owners: list[int] = []  # for each rank of the model, the number of its part
         self._outgoing: list[bytes] = []
 
@@ -67,7 +77,7 @@ class Feed:
 
     def deliveries(self) -> Iterator[Delivery]:
         while isinstance(found := self._ask("the next batch", self._read), Delivery):
-            if self._samples is None and self._group.size > 1:
+            if self.samples is None and self._group.size > 1:
                 found = found._replace(content=self._scatter(found.content))
             yield found
         self.length = found
@@ -82,8 +92,14 @@ class Feed:
                     return None
             return self._reader.checksum
 
+        rounds = 0
         while (found := self._ask("the resume", go_on)) is None:
-            pass
+            if (rounds := rounds + 1) == _SLOW_ROUNDS:
+                messages.warn(
+                    "To resume exactly, DistributedLoader is reading its source again from the "
+                    "first epoch on, which is slow for this one. To begin an epoch at once, in "
+                    "another order, load the checkpoint without the loader and call set_epoch."
+                )
         self.is_behind = False
         if taken and found != checksum:
             raise ValueError(
@@ -105,16 +121,24 @@ class Feed:
 
     def _ask(self, what: str, read: Callable[[], Any]) -> Any:
         group = self._group
-        facts = {"the data set's length": self._samples}
-        handshake.meet(group, f"{what} of a DistributedLoader (all ranks must take it)", **facts)
+        handshake.meet(
+            group, f"{what} of a DistributedLoader (all ranks must take it)", **self._facts
+        )
         self._owners = self._owners or group.gather_objects(self._rank)
         if group.size == 1:
             return read()
-        answer = None
-        with handshake.failing_together(group):
-            if group.rank == 0:
+        answer = failure = None
+        if group.rank == 0:
+            try:
                 answer = read(), self._reader.moves
-        found, moves = group.broadcast_object(answer, 0)
+            except Exception as error:
+                failure = error
+        if (answer := group.broadcast_object(answer, 0)) is None:
+            # Only now, since it would cost each batch another message.
+            with handshake.failing_together(group):
+                if failure:
+                    raise failure
+        found, moves = answer
         for generator, move in zip(GENERATORS, moves):
             if move:
                 move.follow(generator)
@@ -124,7 +148,7 @@ class Feed:
         """At the end of a pass, the source's length."""
         if (batch := self._reader.next()) is END:
             return self._reader.length()
-        if self._samples is not None:
+        if self.samples is not None:
             return Delivery(batch, self.shares(len(batch)), self._reader.checksum)
         size = parts.size_of(batch, self._source)
         spans = self.shares(size)

@@ -59,18 +59,17 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         if not (kvstore is None or isinstance(kvstore, Horovod)):
             raise TypeError(f"kvstore must be the Horovod store or None, not {kvstore!r}.")
         store = Horovod() if kvstore is None else kvstore
-        self._source: Any = batches
+        self._source: Any = loaders.in_python(batches)
         self._rank, self._ranks = store.rank, store.num_workers
         self._by_indices = loaders.is_plain(batches)
         if self._by_indices:
             loaders.stop_reloading(self._source)
-            self._feed = Feed(store, loaders.batch_sampler(batches), loaders.dataset(self._source))
-        else:
-            self._feed = Feed(store, batches, None)
+        self._feed = Feed(store, self._source)
         in_sampler = loaders.batch_size(loaders.batch_sampler(batches))
         self.batch_size: int = getattr(batches, "batch_size", in_sampler)
         self._at = self._before = Place(has_ended=not is_data_iter(batches))
         self._pass: Iterator[Delivery] | None = None
+        self._record: passes.Pass | None = None  # of the latest pass that has given a batch
         self._is_resumed = False  # until the first batch after a load
         self._look: _Look | None = None
         self._may_look = True
@@ -86,6 +85,7 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next pass, and leaves the one under way. The source decides the order."""
         self._forget_look()
+        self._record = None
         if self._at.is_midway and not (self._is_resumed and epoch == self.epoch):
             self._at = self._at.left()
         self._at = self._at._replace(epoch=int(epoch))
@@ -190,11 +190,17 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         self._may_look = self._is_resumed = False
         self._receiving_thread = threading.get_ident()
         if not delivery:
+            if self._record:
+                self._record.end()
             self._at = at._replace(has_ended=True, epoch=at.epoch + (not at.has_ended))
             return END
         self._before, self._at = at, at._replace(taken=at.taken + 1, checksum=delivery.checksum)
         self.batch_size = delivery.size
-        passes.leave()
+        if not (self._record and at.taken):
+            self._record = passes.Pass()
+        self._record.enter()
+        self._record.batch = at.passes, at.taken
+        self._record.drawn_directly += delivery.size
         if self._is_empty(delivery):
             empty.note(delivery.content, delivery.size)
         return delivery.content
@@ -244,8 +250,7 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
     # What a checkpoint asks of a sampler.
 
     def _settings(self) -> Saved:
-        length = len(loaders.dataset(self._source)) if self._by_indices else None
-        return {"kind": "loader", "length": length, "seed": None, "shuffle": None}
+        return {"kind": "loader", "length": self._feed.samples, "seed": None, "shuffle": None}
 
     def _saved(self) -> Saved:
         if self._at.is_midway and self._receiving_thread != threading.get_ident():
@@ -253,6 +258,8 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
                 "Another thread takes this loader's batches, perhaps ahead of the training, so a "
                 "resumed run would skip samples. Let the source prefetch, or save between epochs."
             )
+        if self._record:
+            self._record.check_trained(ranks=1)  # it has counted all ranks' samples
         at = self._before if self._is_ahead and self._at.is_midway else self._at
         return {**self._settings(), "position": at._asdict(), **self._feed.saved()}
 
@@ -265,7 +272,8 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
     def _resume(self, saved: Saved, first: Saved, seeds: list[int]) -> None:
         self._feed.resume(saved if saved["source"] else first)
         self._at, self._worker_seeds = Place(**saved["position"]), list(seeds)
-        self._pass, self._look, self._may_look, self._is_resumed = None, None, True, True
+        self._pass = self._record = self._look = None
+        self._may_look = self._is_resumed = True
         self._receiving_thread = threading.get_ident()
 
 

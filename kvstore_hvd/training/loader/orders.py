@@ -26,6 +26,7 @@ from kvstore_hvd.randomness import held
 from kvstore_hvd.training.loader.parts import rebuilt
 
 _FEW = 256  # a longer list or dict holds samples, and is not looked into
+_MANY = 1 << 20  # more rows would take too long, so their order is left to the script's seed
 _ROWS = 1024  # that are copied out of MXNet at a time
 Slot = tuple[dict[Any, Any], Any]
 
@@ -60,7 +61,7 @@ class Start:
             return {"state": held.state_of(value)}
         if not self._are_indices:
             return _note_rows(value)
-        if isinstance(value, (list, np.ndarray)):
+        if _has_rows(value) and not isinstance(value, NDArray):
             with contextlib.suppress(TypeError, ValueError):
                 return {"indices": json.dumps(value, default=_indices)}
         return None
@@ -114,16 +115,23 @@ def _is_counter(value: object) -> bool:
 
 def _has_rows(value: object) -> bool:
     if isinstance(value, NDArray):
-        return value.stype == "default" and value.ndim > 0 and value.size > 0
-    return type(value) is list or (type(value) is np.ndarray and value.ndim > 0)
+        return (
+            value.stype == "default" and value.ndim > 0 and value.size > 0 and len(value) <= _MANY
+        )
+    if type(value) is np.ndarray:
+        return value.ndim > 0 and len(value) <= _MANY
+    return type(value) is list and len(value) <= _MANY
 
 
 def _rows(value: Any) -> list[int]:
-    if not isinstance(value, NDArray):
+    if isinstance(value, NDArray):
+        starts = range(0, len(value), _ROWS)
+        chunks = (value[start : min(start + _ROWS, len(value))].asnumpy() for start in starts)
+        return [row for chunk in chunks for row in _rows(chunk)]
+    if isinstance(value, list) or value.dtype == object:
         return list(map(digest, value))
-    starts = range(0, len(value), _ROWS)
-    chunks = (value[start : min(start + _ROWS, len(value))].asnumpy() for start in starts)
-    return [digest(row) for chunk in chunks for row in chunk]
+    hashes = (hashlib.blake2b(row.tobytes(), digest_size=8) for row in value)
+    return [int.from_bytes(one.digest(), "little") for one in hashes]
 
 
 def _note_rows(value: Any) -> dict[str, Any] | None:
