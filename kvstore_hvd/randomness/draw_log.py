@@ -36,8 +36,8 @@ def _read_numpy() -> bytes:
 
 
 def _write_numpy(state: bytes) -> None:
-    words, *rest = _NUMPY.unpack(state)
-    np.random.set_state(("MT19937", np.frombuffer(words, "uint32"), *rest))
+    words, place, has_gauss, gauss = _NUMPY.unpack(state)
+    np.random.set_state(("MT19937", np.frombuffer(words, "uint32"), place, has_gauss, gauss))
 
 
 def _read_python() -> bytes:

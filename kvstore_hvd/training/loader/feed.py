@@ -127,13 +127,15 @@ class Feed:
         self._owners = self._owners or group.gather_objects(self._rank)
         if group.size == 1:
             return read()
-        answer = failure = None
+        answer: Any = None
+        failure = None
         if group.rank == 0:
             try:
                 answer = read(), self._reader.moves
             except Exception as error:
                 failure = error
-        if (answer := group.broadcast_object(answer, 0)) is None:
+        answer = group.broadcast_object(answer, 0)
+        if not answer:
             # Only now, since it would cost each batch another message.
             with handshake.failing_together(group):
                 if failure:

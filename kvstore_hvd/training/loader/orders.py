@@ -45,7 +45,8 @@ class Start:
 
     def rewind(self) -> None:
         """Undoes the passes so far, but for the order, which `arrange` sets."""
-        for path, value in (self._counters | {path: [] for path in self._empty}).items():
+        first: dict[str, object] = {path: [] for path in self._empty}
+        for path, value in (self._counters | first).items():
             owner, key = self._slots[path]
             owner[key] = value
 
