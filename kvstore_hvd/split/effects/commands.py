@@ -66,6 +66,9 @@ def install() -> None:
     @replace(os, "kill", "killpg", "getpgid", "waitpid")
     def by_number(original: Method, pid: int, *args: Any) -> Any:
         """On another host, the number of rank 0's child may be a stranger's."""
+        _, caller = next(roles.callers())
+        if caller.startswith("multiprocessing."):  # or that of a worker of this rank's
+            return original(pid, *args)
         if pid in _pids and roles.is_together():
             return meetings.call(f"os.{original.__name__}()", lambda: original(pid, *args))
         if pid in _pids and not meetings.is_first() and roles.current() is Role.UNORDERED:

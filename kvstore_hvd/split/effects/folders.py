@@ -30,7 +30,7 @@ def install() -> None:
     copies = "copy", "copy2", "copyfile", "copymode", "copystat", "copytree", "move"
     replace(shutil, *copies, "make_archive", "unpack_archive")(as_a_whole)
     for archive in (tarfile.TarFile, zipfile.ZipFile):
-        replace(archive, "extract", "extractall")(as_a_whole)
+        replace(archive, "extractall")(as_a_whole)
     replace(os, "stat", "lstat", "access", "readlink")(_describe)
     replace(os, "listdir", "scandir")(_list)
 

@@ -16,7 +16,7 @@ from kvstore_hvd import hooks
 from kvstore_hvd.hooks import Method
 from kvstore_hvd.mxcompat import MXNET_2
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
-from kvstore_hvd.split.effects import meetings, paths, private, roles
+from kvstore_hvd.split.effects import meetings, paths, roles
 from kvstore_hvd.split.effects.replacing import reach_copies, replace
 from kvstore_hvd.split.effects.roles import Role
 
@@ -110,16 +110,15 @@ def _adapt_sqlite(sqlite3: ModuleType) -> None:
         role = roles.current()
         if role is Role.OWN or os.fsdecode(database) in ("", ":memory:") or kwargs.get("uri"):
             return original(database, *args, **kwargs)
-        name = paths.name_of(database)
-        if role is Role.TOGETHER and not private.is_marked(name):
-            paths.read_together("sqlite3.connect()", database, lambda path: _copy(path, name))
+        if role is Role.TOGETHER and not paths.is_changing(paths.name_of(database)):
+            paths.read_together("sqlite3.connect()", database, lambda path: _copy(path, database))
         return original(paths.unordered_target(database), *args, **kwargs)
 
     reach_copies()
 
 
-def _copy(path: Any, name: str) -> None:
+def _copy(path: Any, database: Any) -> None:
     if not meetings.is_first():
         # On another host, `path` may be the copy already.
         with contextlib.suppress(FileNotFoundError, shutil.SameFileError):
-            shutil.copyfile(path, private.place_for(name))
+            shutil.copyfile(path, paths.unordered_target(database))

@@ -18,7 +18,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from kvstore_hvd.hooks import Method
 from kvstore_hvd.split.effects import meetings, paths, roles
@@ -34,7 +34,7 @@ class _Shared(NamedTuple):
     """A descriptor that all ranks have opened together."""
 
     inode: int  # the number may have been closed behind our back, and given to another file
-    watched: str  # the name, if any, that needs no watching once it is closed
+    when_closed: Callable[[], None] | None
 
 
 _shared: dict[int, _Shared] = {}
@@ -80,7 +80,7 @@ def _open_file(
         may_be_shared = _is_shared(file) or file in _STDIN
     else:
         is_written = not set(str(mode)) <= set("rbtU")
-        may_be_shared = is_written or file in _STDIN or paths.is_watched(paths.name_of(file))
+        may_be_shared = is_written or file in _STDIN or paths.is_changing(paths.name_of(file))
     if not may_be_shared or not roles.is_together():
         return original(file, *settings, opener)
 
@@ -111,7 +111,8 @@ def _open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
     name = paths.name_of(path)
     if not flags & _WRITING:
         if dir_fd is None and paths.is_watched(name) and roles.is_together():
-            return _share(paths.read_together("open()", path, real), "")
+            fd = paths.read_together("open()", path, real)
+            return _share(fd) if paths.is_changing(name) else fd
         return real(path if dir_fd is not None else paths.locate(path))
     role = roles.current() if name else Role.OWN
     if role is Role.TOGETHER:
@@ -144,11 +145,10 @@ def _open_together(path: Any, flags: int, real: Method) -> int:
     if size and flags & os.O_RDWR and not flags & os.O_APPEND:
         paths.read_together("open()", path, functools.partial(_fill, fd))
     if flags & os.O_TMPFILE == os.O_TMPFILE:  # the path is only its folder
-        return _share(fd, "")
-    name = paths.name_of(path)
-    paths.watch(name)
+        return _share(fd)
+    end_writing = paths.begin_writing(paths.name_of(path))
     # A memory map of the file may outlive the descriptor.
-    return _share(fd, "" if flags & os.O_RDWR else name)
+    return _share(fd, None if flags & os.O_RDWR else end_writing)
 
 
 def _fill(fd: int, path: Any) -> None:
@@ -164,8 +164,8 @@ def _scratch() -> int:
     return fd
 
 
-def _share(fd: int, watched: str) -> int:
-    _shared[fd] = _Shared(posix.fstat(fd).st_ino, watched)
+def _share(fd: int, when_closed: Callable[[], None] | None = None) -> int:
+    _shared[fd] = _Shared(posix.fstat(fd).st_ino, when_closed)
     return fd
 
 
@@ -180,8 +180,8 @@ def _closing(fd: int) -> Iterator[None]:
     yield
     if shared and sys.exc_info()[0] is None and roles.is_together():
         meetings.meet("the closing of a file")
-        if shared.watched:
-            paths.unwatch(shared.watched)
+        if shared.when_closed:
+            shared.when_closed()
 
 
 class _SharedFile(io.FileIO):

@@ -7,6 +7,8 @@ A rank looks at most paths by itself. A *watched* one is looked at in a meeting,
 - the ranks have named it differently, as by the clock or the pid, and rank 0's name counts;
 - or it has been changed, and some ranks are on another host, which may not see that
   (other_hosts.py).
+
+In the first two cases the file is *changing*, so each read of it needs a meeting as well.
 """
 
 from __future__ import annotations
@@ -20,7 +22,9 @@ from kvstore_hvd.split import lockstep
 from kvstore_hvd.split.effects import meetings, other_hosts, private, roles
 from kvstore_hvd.split.effects.roles import Role
 
-_watched: collections.Counter[str] = collections.Counter()  # a folder stands for all in it
+# In both, a folder stands for all that is in it.
+_writers: collections.Counter[str] = collections.Counter()  # by rank 0's name
+_watched: set[str] = set()  # for the last two reasons
 _aliases: dict[str, str] = {}  # rank 0's name for each of ours that differs
 
 
@@ -35,32 +39,40 @@ def name_of(path: Any) -> str:
 
 
 def watch(name: str) -> None:
-    _watched[name] += 1
+    _watched.add(name)
 
 
-def unwatch(name: str) -> None:
-    _watched[name] -= 1
-    if not _watched[name]:
-        del _watched[name]
+def begin_writing(name: str) -> Callable[[], None]:
+    """Returns what to call once the file is closed."""
+    name = _first_name(name)
+    _writers[name] += 1
+
+    def end() -> None:
+        _writers[name] -= 1
+        if not _writers[name]:
+            del _writers[name]
+
+    return end
+
+
+def is_changing(name: str) -> bool:
+    if not name:
+        return False
+    name = _first_name(name)
+    return private.is_marked(name) or any(part in _writers for part in _upwards(name))
 
 
 def is_watched(name: str) -> bool:
-    if not name:
-        return False
-    return private.is_marked(name) or any(part in _watched for part in _upwards(name))
+    return is_changing(name) or any(part in _watched for part in _upwards(name))
 
 
 def locate(path: Any) -> Any:
     """Where this rank finds the file without asking the others."""
     if meetings.is_first() or not (name := name_of(path)):
         return path
-    if copy := private.existing_copy(name):
-        return _like(copy, path)
-    if _aliases:
-        for part in _upwards(name):
-            if part in _aliases:
-                return _like(_aliases[part] + name[len(part) :], path)
-    return path
+    first_name = _first_name(name)
+    found = private.existing_copy(first_name) or first_name
+    return path if found == name else _like(found, path)
 
 
 def meet(what: str, names: Sequence[str]) -> Sequence[str]:
@@ -82,11 +94,13 @@ def meet(what: str, names: Sequence[str]) -> Sequence[str]:
 
 def change_together(what: str, targets: Sequence[Any], action: Callable[[], Any]) -> Any:
     names = list(filter(None, map(name_of, targets)))
-    meet(what, names)
-    # A file that is still being written may be getting a new name.
-    if not meetings.group.one_host or any(name in _watched for name in names[:-1]):
+    first_names = meet(what, names)
+    if not meetings.group.one_host:
         _watched.update(names[-1:])
-    for name in names:
+    # A file that is still being written, or its folder, may be getting a new name.
+    if len(names) == 2 and any(first_names[0] in _upwards(name) for name in _writers):
+        begin_writing(names[1])
+    for name in first_names:
         private.drop_copy(name)
     return meetings.act(action)
 
@@ -101,7 +115,7 @@ def write(what: str, path: Any, writer: Callable[[Any], Any]) -> Any:
 
 def unordered_target(path: Any) -> Any:
     """Where a change goes that cannot wait for the other ranks."""
-    name = name_of(path)
+    name = _first_name(name_of(path))
     private.mark(name)
     return path if meetings.is_first() else _like(private.place_for(name), path)
 
@@ -122,6 +136,14 @@ def read_together(what: str, path: Any, reader: Callable[[Any], Any]) -> Any:
             return reader(path if found == name else _like(found, path))
         finally:
             meetings.group.wait_for_all()
+
+
+def _first_name(name: str) -> str:
+    """What rank 0 calls the file."""
+    for part in _upwards(name):
+        if part in _aliases:
+            return _aliases[part] + name[len(part) :]
+    return name
 
 
 def _upwards(name: str) -> Iterator[str]:

@@ -33,6 +33,7 @@ import numpy as np
 import requests
 from mxnet import gluon
 from PIL import Image
+from tqdm import tqdm
 
 from kvstore_hvd import job
 
@@ -120,6 +121,12 @@ def formats():
     with tarfile.open("a.tar") as archive, gzip.open("a.gz") as file:
         archive.extractall("untarred")
         show(json.load(file), sorted(glob.glob("un*/*")))
+    with tempfile.TemporaryFile() as file:
+        file.write(Path("a.tar").read_bytes())
+        file.seek(0)
+        with tarfile.open(fileobj=file) as archive:
+            for member in archive:
+                archive.extract(member, "one by one")
     values = np.arange(4.0)
     lag(0)
     np.save("a.npy", values)
@@ -160,6 +167,28 @@ def mxnet_files():
     mx.profiler.dump()
 
 
+def models():
+    net = gluon.nn.HybridSequential()
+    net.add(gluon.nn.Dense(2, in_units=2), gluon.nn.BatchNorm(in_channels=2))
+    net.initialize(mx.init.One())
+    net.hybridize()
+    batch = (mx.np if mx.npx.is_np_array() else mx.nd).ones((6, 2))
+    net(batch)
+    lag(0)
+    net.save_parameters("net.params")
+    net.load_parameters("net.params")
+    lag(0)
+    net.export("net")
+    again = gluon.SymbolBlock.imports("net-symbol.json", "data", "net-0000.params")
+    show(again(batch).asnumpy().round(3).tolist())
+    for store in ("device", "horovod"):
+        trainer = gluon.Trainer(net.collect_params(), "adam", kvstore=store)
+        lag(0)
+        trainer.save_states("states")
+        trainer.load_states("states")
+        os.remove("states")
+
+
 def changing_names():
     folder = f"run-{os.getpid()}-{time.time()}"
     os.mkdir(folder)
@@ -168,7 +197,13 @@ def changing_names():
     show(sorted(os.listdir(folder)), mx.nd.load(f"{folder}/a.params")[0].asnumpy())
     rows = mx.io.CSVIter(data_csv=f"{folder}/rows.csv", data_shape=(2,), batch_size=1)
     show(next(rows).data[0].asnumpy())
-    os.rename(folder, "run")
+    with open(f"{folder}/log", "w", buffering=1) as log:
+        print("open", file=log)
+        show(Path(glob.glob("run-*/log")[0]).read_text())
+        os.rename(folder, "run")
+        lag(0)
+        print("moved", file=log)
+        show(Path("run/log").read_text())
     with tempfile.NamedTemporaryFile() as file:
         mx.nd.save(file.name, [mx.nd.ones(1)])
         show(len(file.read()), len(mx.nd.load(file.name)))
@@ -246,6 +281,8 @@ def random_numbers():
 
 def streams():
     show(input("A name? "), sys.stdin.read())
+    for _ in tqdm(range(3), bar_format="{n} of {total}", mininterval=0, miniters=1):
+        lag(1)
     warnings.warn("a warning", stacklevel=1)
     sys.stdout.flush()
     ctypes.CDLL(None).write(1, b"from C\n", 7)
@@ -259,7 +296,7 @@ def streams():
 
 sys.stdout.reconfigure(line_buffering=True)
 for part in (
-    *(folders, open_files, formats, mxnet_files, changing_names, out_of_step),
+    *(folders, open_files, formats, mxnet_files, models, changing_names, out_of_step),
     *(programs, downloads, random_numbers, streams),
 ):
     part()
