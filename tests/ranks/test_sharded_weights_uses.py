@@ -1,5 +1,6 @@
 """Whatever a script does with replicated weights, it may do with sharded ones."""
 
+import ctypes
 import dataclasses
 
 import mxnet as mx
@@ -438,3 +439,19 @@ def test_the_running_statistics_of_a_symbol_block(kv):
         return net
 
     like_replicated(kv, make, lambda side, net, trainer: side.train(net, trainer, 2))
+
+
+@pytest.mark.ranks(3)
+def test_dropping_a_view_does_not_change_what_mxnet_has_just_returned(kv):
+    """MXNet returns names in a buffer that its next such call overwrites."""
+    net = Side(kv).start(mlp())
+    shard_parameters(net, kv)
+    with autograd.record():
+        view = net[0].weight.data().detach()
+        total = view * net[0].weight.data()
+        probe, count = mx.sym.var("probe"), ctypes.c_uint()
+        names = ctypes.POINTER(ctypes.c_char_p)()
+        mx.base._LIB.NNSymbolListInputNames(probe.handle, 0, *map(ctypes.byref, (count, names)))
+        del view
+        assert names[0] == b"probe"
+    total.wait_to_read()

@@ -22,6 +22,9 @@ from kvstore_hvd.mxcompat.arrays import VIEW_METHODS
 from kvstore_hvd.params.provenance import history
 
 _living: weakref.WeakValueDictionary[int, Lent] = weakref.WeakValueDictionary()
+# The garbage collector may run between a call of MXNet's and the reading of its result, such as a
+# list of names, which a second call would overwrite. So its callback only adds to this list.
+_dropped: list[tuple[weakref.ref[Whole], NDArray]] = []
 
 
 class Lent:
@@ -56,21 +59,32 @@ def lend(kind: type, source: NDArray, loan: Loan, whole: Whole | None, parameter
     array = _lending(kind)(source.handle)
     array.source, array.loan, array.whole, array.parameter = source, loan, whole, parameter
     if whole:
+        _note_dropped()
         _living[id(array)] = array
-        weakref.finalize(array, _note_if_recorded, whole, source).atexit = False
+        weakref.finalize(array, _keep_if_recorded, whole, source).atexit = False
     return array
 
 
-def note_living_on_tape() -> None:
+def note_all_on_tape() -> None:
+    """Before a backward pass, which finds the weights by their names."""
     for array in list(_living.values()):
         if array.whole and array.source is not None:
             array.whole.note_on_tape(array.source)
+    _note_dropped()
 
 
-def _note_if_recorded(whole: Whole, source: NDArray) -> None:
+def _note_dropped() -> None:
+    while _dropped:
+        reference, source = _dropped.pop()
+        if whole := reference():
+            whole.note_on_tape(source)
+
+
+def _keep_if_recorded(whole: Whole, source: NDArray) -> None:
+    """Of MXNet it asks only a flag, which passes through no buffer."""
     has_name = source is whole.variable and whole.is_trained
     if not has_name and (history.has_open_pass or mx.autograd.is_recording()):
-        whole.note_on_tape(source)
+        _dropped.append((weakref.ref(whole), source))
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.model_parallel.sharded.transport import Transport
-from kvstore_hvd.model_parallel.sharded.whole import Whole
+from kvstore_hvd.model_parallel.sharded.whole import Loan, Whole
 from kvstore_hvd.mxcompat.autograd import set_fresh_grad
 from kvstore_hvd.options import Options
 from kvstore_hvd.params.provenance import zero
@@ -53,6 +53,8 @@ class Pager:
         self._summing: list[tuple[list[Whole], list[Whole]]] = []  # each run, and its gradients
         self._adding: set[Whole] = set()
         self._has_trimmed = False
+        # While MXNet 2.0 traces a block, it may run any operator later, to learn a shape.
+        self.traced_loans: list[Loan] = []
         self._trace: NDArray | None = None  # of the last backward pass
         handshake.offer(group, f"{self.name}.forward", self._serve_forward)
         handshake.offer(group, f"{self.name}.backward", self._serve_backward)

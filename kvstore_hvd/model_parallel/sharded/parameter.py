@@ -17,13 +17,10 @@ from kvstore_hvd.data_parallel import drift
 from kvstore_hvd.frontends.gradient_reads import zeroing
 from kvstore_hvd.model_parallel.sharded.lent import ShardedGradient, lend
 from kvstore_hvd.model_parallel.sharded.pager import Pager
-from kvstore_hvd.model_parallel.sharded.whole import Loan, Whole
+from kvstore_hvd.model_parallel.sharded.whole import Whole
 from kvstore_hvd.mxcompat.shards import HeldInShards, ReadsLazily
 from kvstore_hvd.params.placement import place, placement_of
 from kvstore_hvd.plans.boxes import Box, shard_axis
-
-# While MXNet 2.0 traces a block, it may run any operator later, to learn a shape.
-traced_loans: list[Loan] = []
 
 
 class ShardedParameter(HeldInShards):
@@ -99,9 +96,9 @@ class ShardedParameter(HeldInShards):
         loan = whole.lend()
         self.pager.read(whole)
         if mxcompat.is_traced(None):
-            traced_loans.append(loan)
+            self.pager.traced_loans.append(loan)
         else:
-            traced_loans.clear()
+            self.pager.traced_loans.clear()
         return lend(kind, whole.variable, loan, whole, self)
 
     @mxcompat.untracked()

@@ -17,7 +17,7 @@ from kvstore_hvd.frontends import graphs
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.model_parallel.sharded import lent, whole
 from kvstore_hvd.model_parallel.sharded.pager import Pager
-from kvstore_hvd.model_parallel.sharded.parameter import ShardedParameter, traced_loans
+from kvstore_hvd.model_parallel.sharded.parameter import ShardedParameter
 from kvstore_hvd.mxcompat import compiled, methods
 
 _USES = "_horovod_uses"
@@ -41,9 +41,9 @@ def _call_graph(original: Method, block: HybridBlock, *inputs: Any) -> Any:
     uses = _uses(block, inputs)
     if not (uses and graphs.may_run(block, inputs)):
         return original(block, *inputs)
-    traced_loans.clear()
     with contextlib.ExitStack() as stack:
         for pager in _pagers(uses.by_first_use):
+            pager.traced_loans.clear()
             first, last = ([p.whole for p in some if p.pager is pager] for some in uses[1:])
             stack.enter_context(pager.graph(first, last))
         for parameter in uses.by_first_use:
@@ -93,7 +93,7 @@ def _around_backward(heads: Iterable[int], writes_gradients: bool) -> Iterator[N
 
 def _reached(heads: Iterable[int]) -> dict[ShardedParameter, bool]:
     """The weights on the tape behind the heads, and whether each has a gradient there."""
-    lent.note_living_on_tape()
+    lent.note_all_on_tape()
     if not (whole.on_tape or whole.lost_names):
         return {}
     try:
