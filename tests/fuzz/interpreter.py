@@ -177,8 +177,9 @@ class Interpreter:
     def see(self, label, name, copies):
         if self.tensor and name in SLICED_AXES:
             copies = [nn.gather(copies[0], self.tensor, axis=SLICED_AXES[name])]
-        # A list has one array for each device.
-        values = [copy.asnumpy() for copy in copies]
+        # A list has one array for each device. An operator that still reads a weight may have
+        # oneDNN reorder it at any moment, which `asnumpy` does not wait for. A copy does.
+        values = [array.copy().asnumpy() for array in copies]
         values = [self.whole_table(values[0])] if self.is_sharded(name) else values
         self.seen[f"{self.position}: {label} {name}"] = values
 
