@@ -19,6 +19,7 @@ from kvstore_hvd.frontends import gluon_param
 from kvstore_hvd.model_parallel.block import group_of
 from kvstore_hvd.model_parallel.pipeline.pipeline import Pipeline, stages_of
 from kvstore_hvd.mxcompat import modules
+from kvstore_hvd.mxcompat.parameters import STATISTICS
 from kvstore_hvd.params.param import ParamState
 from kvstore_hvd.params.placement import name_share, placement_of
 from kvstore_hvd.store import Horovod, internals
@@ -34,7 +35,6 @@ Net = Union[Block, Pipeline, "Module"]
 Sampler = Union[DistributedSampler, DistributedLoader]
 
 _MODULES = (mx.mod.Module, mx.mod.BucketingModule) if mxcompat.Module else ()
-_STATISTICS = "running_mean", "running_var", "moving_mean", "moving_var"
 
 
 class TrainingState:
@@ -106,7 +106,7 @@ class TrainingState:
     def statistic(self, name: str) -> list[NDArray]:
         """Each device's array, if this parameter is a running statistic such as BatchNorm's."""
         parameter = self.parameters[name]
-        is_named_so = name.endswith(_STATISTICS) or parameter.name.endswith(_STATISTICS)
+        is_named_so = name.endswith(STATISTICS) or parameter.name.endswith(STATISTICS)
         if not is_named_so or parameter.grad_req != "null":
             return []
         return self._auxiliary.get(name) or list(map(mxcompat.legacy, mxcompat.data_of(parameter)))

@@ -17,9 +17,8 @@ from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel.drift import fingerprint
 from kvstore_hvd.frontends.initializers import share_early_draws
+from kvstore_hvd.mxcompat.parameters import STATISTICS
 from kvstore_hvd.params.placement import placement_of
-
-_MOST_CHECKS = 8  # for a script that makes new parameters in every step
 
 seen: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()
 _unchecked: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()
@@ -30,7 +29,7 @@ def note_use(parameter: Parameter) -> None:
     if placement_of(parameter).sharded_over:  # each rank has another part
         return
     # BatchNorm's running statistics are each rank's own.
-    if not parameter.name.endswith(("running_mean", "running_var", "moving_mean", "moving_var")):
+    if not parameter.name.endswith(STATISTICS):
         _unchecked[id(parameter)] = parameter
 
 
@@ -39,19 +38,17 @@ class UntrainedCheck:
 
     def __init__(self, group: Group, name: str) -> None:
         self._group, self._service = group, f"{name}.untrained"
-        self._checks_left = _MOST_CHECKS if group.size > 1 else 0
         self._checking = weakref.WeakSet[Parameter]()
         handshake.offer(group, self._service, self._serve)
         share_early_draws(group)
 
     def before_step(self) -> None:
-        if not (_unchecked and self._checks_left):
+        if not _unchecked or self._group.size == 1:
             return
         self._checking.update(p for p in _unchecked.values() if not mxcompat.has_trainer(p))
         _unchecked.clear()
         try:
             if found := self._fingerprints():
-                self._checks_left -= 1
                 what = "the check of untrained weights"
                 handshake.request(self._group, what, self._service, found)
         finally:

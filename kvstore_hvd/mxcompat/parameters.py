@@ -22,6 +22,8 @@ Init = Union[Initializer, str, None]
 # The keys in `vars(parameter)` of its two lists of arrays, for code that cannot afford a call.
 # A Parameter makes a new list whenever it replaces an array.
 DATA, GRAD = "_data", "_grad"
+# How the names of running statistics end, in Gluon and in a symbol.
+STATISTICS = "running_mean", "running_var", "moving_mean", "moving_var"
 
 stype_of: Callable[[Parameter], str] = attrgetter("_stype")
 grad_stype_of: Callable[[Parameter], str] = attrgetter("_grad_stype")

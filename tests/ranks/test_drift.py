@@ -183,6 +183,20 @@ def test_a_body_that_no_trainer_holds_and_that_is_set_later(kv):
         side.train(net, trainer, [2, 3, 4])
 
 
+@pytest.mark.ranks(3)
+def test_a_body_that_no_trainer_holds_is_compared_however_often_it_is_set(kv):
+    side = Side(kv)
+    net = side.start(mlp())
+    kvstore_hvd.broadcast_parameters(net, kv)
+    trainer = side.trainer(net[2])
+    for step in range(12):
+        net[0].bias.set_data(array(np.full(7, step)))
+        side.train(net, trainer, [step])
+    net[0].bias.set_data(array(np.full(7, kv.rank)))
+    with pytest.raises(ValueError, match="No Trainer holds the parameter"):
+        side.train(net, trainer, 1)
+
+
 def test_dropping_a_model_does_not_change_what_mxnet_has_just_returned(kv):
     """MXNet returns a shape in a buffer that its next call overwrites, and the garbage collector
     may run before Python has read it."""
