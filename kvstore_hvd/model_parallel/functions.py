@@ -25,7 +25,7 @@ from kvstore_hvd.arrays import dtype_name, empty_like, empty_shapes
 from kvstore_hvd.comm.blocking import gather_unchecked, reduce_unchecked
 from kvstore_hvd.comm.collectives import agree_on_rows
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.model_parallel import slice_noise
+from kvstore_hvd.model_parallel import samples, slice_noise
 from kvstore_hvd.mxcompat import custom_functions
 from kvstore_hvd.mxcompat.autograd import needs_gradient
 from kvstore_hvd.mxcompat.c_api import LIB
@@ -200,15 +200,14 @@ def check_shared(group: Group, x: NDArray) -> None:
     """Ranks with different batches or dropout masks would silently train nonsense. This compares
     a sample of the input in the first calls, and now and then afterwards."""
     number = group.next_number("shared input")
-    if group.size == 1 or (number >= 32 and number % 97):
+    if group.size == 1 or not samples.is_due(number):
         return
-    first, *others = group.gather_objects(slice_noise.sample(x))
+    first, *others = group.gather_objects(samples.sample(x))
     for rank, other in zip(group.ranks[1:], others):
-        if slice_noise.differ(first, other):
+        if samples.differ(first, other):
             raise ValueError(
                 f"Ranks {group.ranks[0]} and {rank} gave a sliced layer different inputs. Ranks "
                 "that share a layer need the same batch, the same weights in the layers before it "
                 "(make the Trainer first) and, for dropout, the same seed: shard and seed by "
-                "mesh.data.rank. Between a ColumnDense and its RowDense each rank draws its own "
-                "noise, so add noise to a whole array before or after them, or by a Dropout block."
+                f"mesh.data.rank. {slice_noise.ADVICE}"
             )

@@ -7,6 +7,8 @@ import ctypes
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
+from kvstore_hvd.mxcompat.c_api import LIB, check_call
+
 # Every view of an array comes from one of these, if a class has it.
 VIEW_METHODS = (
     *("__getitem__", "_at", "_slice", "reshape", "reshape_view"),
@@ -17,6 +19,13 @@ VIEW_METHODS = (
 def legacy(array: NDArray) -> NDArray:
     """The same memory as an `mx.nd` array, the only class used inside the plugin."""
     return array.as_nd_ndarray()
+
+
+def detached(handle: int) -> NDArray:
+    """An array on the memory of a handle that something else owns."""
+    own = ctypes.c_void_p()
+    check_call(LIB.MXNDArrayDetach(ctypes.c_void_p(handle), ctypes.byref(own)))
+    return NDArray(own)
 
 
 def unallocated(shape: tuple[int, ...], model: NDArray) -> NDArray:

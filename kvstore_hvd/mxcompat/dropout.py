@@ -14,6 +14,8 @@ from mxnet.gluon import Block
 from kvstore_hvd import hooks
 from kvstore_hvd.mxcompat.version import MXNET_2
 
+OPERATORS = (mx.nd, "Dropout"), (mx.npx, "dropout"), (mx.nd.npx, "dropout")  # on arrays
+
 
 @functools.cache
 def avoid_cudnn() -> None:
@@ -33,10 +35,7 @@ def _is_affected() -> bool:
 
 
 def switch_cudnn_off() -> None:
-    for module, name in [
-        *((module, "Dropout") for module in (mx.nd, mx.sym)),
-        *((module, "dropout") for module in (mx.npx, mx.nd.npx, mx.sym.npx)),
-    ]:
+    for module, name in [*OPERATORS, (mx.sym, "Dropout"), (mx.sym.npx, "dropout")]:
         hooks.wrap(module, name)(_without_cudnn)
 
 

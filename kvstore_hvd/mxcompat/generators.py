@@ -45,6 +45,11 @@ def read() -> np.ndarray:
     return np.concatenate(_views(*_in_use()), dtype="uint32", casting="unsafe")
 
 
+def read_first() -> bytes:
+    """The first generator of each kind, which every draw moves."""
+    return b"".join(view[0].tobytes() for view in _views(*_in_use()))
+
+
 def write(rows: np.ndarray) -> None:
     _fill(_views(*_in_use()), rows)
 

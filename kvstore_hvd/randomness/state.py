@@ -88,6 +88,11 @@ class Stream:
             random.setstate(waiting)
 
 
+def position() -> object:
+    """A value that changes with every draw from the global generators, and is quick to read."""
+    return generators.read_first(), pickle.dumps(np.random.get_state()), random.getstate()
+
+
 def _seeded(seeds: np.ndarray) -> np.ndarray:
     """The Mersenne Twister's states right after seeding."""
     words = np.full((WORDS + 1, len(seeds)), WORDS, "uint32")

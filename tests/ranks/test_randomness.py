@@ -1,13 +1,23 @@
 """Which ranks draw the same noise, and passes that are repeated."""
 
+import itertools
 import random
 
 import mxnet as mx
 import numpy as np
 import pytest
-from kit import array, assert_array_equal, assert_close, assert_identical, parameters, weights
+from kit import (
+    MXNET_2,
+    array,
+    assert_array_equal,
+    assert_close,
+    assert_identical,
+    parameters,
+    weights,
+)
 from mxnet import autograd, gluon
 
+import kvstore_hvd
 from kvstore_hvd import Mesh, Pipeline, checkpoint, nn
 from kvstore_hvd.model_parallel.recomputation import Recomputation
 
@@ -216,3 +226,80 @@ def test_stages_with_different_batches_are_refused(kv):
     for batch in ((own, same), (same, own), (inputs, labels)):
         model.forward_backward(*batch, accumulate=True)
     model.predict(inputs)
+
+
+def dropout(x):
+    return mx.npx.dropout(x, 0.5) if MXNET_2 else mx.nd.Dropout(data=x, p=0.5)
+
+
+NOISES = {
+    "mx.nd.random": lambda x: x + array(mx.nd.random.normal(shape=x.shape).asnumpy()),
+    "NumPy": lambda x: x * float(np.random.rand()),
+    "a mask": lambda x: x * dropout(x * 0 + 1),
+}
+
+
+def beside_slices(kv, noise, on_whole):
+    """Draws noise between two sliced layers, for an array of the same shape as the slices."""
+    store = kvstore_hvd.create()
+    column, row = nn.ColumnDense(16 * kv.num_workers, kvstore=store), nn.RowDense(16, kvstore=store)
+    seed(1)
+    chain(column, row).initialize()
+    x = array(np.random.default_rng(0).normal(size=(16, 16)))
+    with autograd.record():
+        own = column(x)
+        return noise(x) + row(own) if on_whole else row(noise(own))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("on_whole", [False, True], ids=["slice", "whole"])
+def test_the_dropout_operator_knows_its_input(kv, on_whole):
+    masks = []
+
+    def drop(x):
+        y = dropout(x)
+        masks.append((y.asnumpy() != 0).tobytes())
+        return y
+
+    y = beside_slices(kv, drop, on_whole)
+    y.backward()
+    assert_identical(kv, {"y": y.asnumpy()})
+    assert len(set(kv.allgather_object(masks[0]))) == (1 if on_whole else kv.num_workers)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("kind", NOISES)
+def test_other_noise_is_right_on_a_slice_and_refused_on_a_whole_array(kv, kind):
+    beside_slices(kv, NOISES[kind], on_whole=False).backward()
+    with pytest.raises(ValueError, match="different losses after a pass that drew noise"):
+        beside_slices(kv, NOISES[kind], on_whole=True).backward()
+
+
+@pytest.mark.ranks(3)
+def test_a_loss_may_have_a_term_for_the_ranks_own_slice(kv):
+    store = kvstore_hvd.create()
+    net = chain(
+        nn.ColumnDense(9, kvstore=store), gluon.nn.Dropout(0.5), nn.RowDense(2, kvstore=store)
+    )
+    seed(1)
+    net.initialize()
+    with autograd.record():
+        loss = net(array(np.ones((4, 4)))).sum() + (net[0].weight.data() ** 2).sum()
+    loss.backward()
+    assert len(set(kv.allgather_object(loss.asnumpy().item()))) == kv.num_workers
+
+
+@pytest.mark.ranks(3)
+def test_a_recomputation_that_differs_is_refused(kv):
+    calls = itertools.count(1)
+
+    class Scale(gluon.Block):
+        def forward(self, x):
+            return x * next(calls)
+
+    blocks = [gluon.nn.Dense(1, in_units=2), Scale(), gluon.nn.Dense(1, in_units=1)]
+    options = {"microbatches": 2, "schedule": "interleaved", "chunks": 2, "balance": [2, 1]}
+    model = Pipeline(blocks, lambda y: y.sum(1), kvstore=None, recompute=True, **options)
+    model.initialize(mx.init.One())
+    with pytest.raises(RuntimeError, match="Stage 0 gave other outputs when it was recomputed"):
+        model.forward_backward(array([[1, 0], [0, 1]]))

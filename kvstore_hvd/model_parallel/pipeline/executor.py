@@ -16,6 +16,7 @@ from kvstore_hvd.arrays import dtype_name
 from kvstore_hvd.model_parallel.functions import on_tape
 from kvstore_hvd.model_parallel.pipeline.link import Layout, Link, layout_of
 from kvstore_hvd.model_parallel.recomputation import Recomputation
+from kvstore_hvd.model_parallel.samples import differ, excerpt, sample
 from kvstore_hvd.native import clock
 from kvstore_hvd.plans.schedules import StagePass
 
@@ -40,6 +41,7 @@ class _InFlight:
     outputs: Arrays  # none if they are to be computed again
     gradient_layout: Layout
     recomputation: Recomputation | None
+    excerpts: Arrays  # of the outputs, if they are to be computed again
 
 
 class Executor:
@@ -57,6 +59,7 @@ class Executor:
         self._stages, self._compute, self._inputs, self._context = stages, compute, inputs, context
         self._in_flight: dict[StagePass, _InFlight] = {}  # by the forward pass
         self._running: Arrays = []
+        self._repeated: list[tuple[int, Arrays, Arrays]] = []  # a stage, and both passes' excerpts
 
     def predict(self, actions: Sequence[StagePass]) -> None:
         for action in _forward_passes(actions):
@@ -73,6 +76,7 @@ class Executor:
             else:
                 self._backward(action._replace(kind="forward"))
         self._flush()
+        self._check_repeated()
 
     def _forward(self, action: StagePass, recompute: bool, loss: object) -> None:
         stage, inputs = self._stages[action.stage], self._receive(action)
@@ -84,9 +88,10 @@ class Executor:
         layout = layout_of(_floats(outputs))
         if recomputation and recomputation.is_possible():
             outputs = [array.detach() for array in outputs]
-            self._in_flight[action] = _InFlight(inputs, [], layout, recomputation)
+            excerpts = _excerpts(outputs)
+            self._in_flight[action] = _InFlight(inputs, [], layout, recomputation, excerpts)
         else:
-            self._in_flight[action] = _InFlight(inputs, outputs, layout, None)
+            self._in_flight[action] = _InFlight(inputs, outputs, layout, None, [])
         self._send(action, outputs)
 
     def _backward(self, forward: StagePass) -> None:
@@ -96,6 +101,7 @@ class Executor:
             self._finish_previous()
             with kept.recomputation.again():
                 outputs = self._record(forward, kept.inputs)
+            self._repeated.append((forward.stage, kept.excerpts, _excerpts(outputs)))
         if stage.downstream:
             name = f"the gradient of {_input_name(forward.stage + 1, forward.microbatch)}"
             head_gradients = stage.downstream.receive(name, kept.gradient_layout, self._context)
@@ -114,6 +120,17 @@ class Executor:
             name = f"the gradient of {_input_name(forward.stage, forward.microbatch)}"
             stage.upstream.send(name, for_upstream)
         self._running = [*for_upstream, *own]
+
+    def _check_repeated(self) -> None:
+        """At the end, so that no pass waits for it."""
+        for stage, first, second in self._repeated:
+            if any(map(differ, map(sample, first), map(sample, second))):
+                raise RuntimeError(
+                    f"Stage {stage} gave other outputs when it was recomputed, so its gradient is "
+                    "wrong. It has state that cannot be put back, such as a counter or a "
+                    "generator in a closure or a global. Make that an attribute of the block, or "
+                    "pass recompute=False."
+                )
 
     def _run(self, action: StagePass, inputs: Arrays) -> Arrays:
         span = _span(action)
@@ -175,3 +192,7 @@ def _forward_passes(actions: Sequence[StagePass]) -> list[StagePass]:
 
 def _floats(arrays: Arrays) -> Arrays:
     return [array for array in arrays if dtype_name(array).startswith("float")]
+
+
+def _excerpts(outputs: Arrays) -> Arrays:
+    return [excerpt(array) for array in _floats(outputs)]
