@@ -44,7 +44,7 @@ def save(
 
     `net` is a Block, a Pipeline or a Module. It, `trainer` and `sampler` may each be a list or a
     dict of several. `sampler` is a DistributedSampler or a DistributedLoader.
-    `extra` holds the user's own values; rank 0's are kept.
+    `extra` holds the user's own values; each rank's are kept.
     `kvstore` names all the ranks that hold the model, where the Trainer's store or Mesh does not.
     With neither, each caller saves by itself, and the last to finish wins.
     The folder keeps the last `keep` checkpoints: by default as many as the last save asked for,

@@ -63,13 +63,13 @@ def capture(training: TrainingState, extra: object) -> tuple[dict[str, Any], dic
         if generators := held.held_by(training.blocks()):
             states = {path: held.state_of(generator) for path, generator in generators.items()}
             description["random"][0]["held"] = trees.encode(states, parts.numbered(f"held/{rank}"))
+    description["extra"] = trees.encode(extra, parts.numbered("extra"))
     if rank == 0:
         description |= {
             "mxnet": mx.__version__,
             "numpy_shape": mx.is_np_shape(),
             "nets": list(training.nets),
             "aliases": training.aliases,
-            "extra": trees.encode(extra, parts.numbered("extra")),
         }
     return description, parts.by_name
 
@@ -161,7 +161,7 @@ def _describe_learner(learner: Learner, parts: TensorParts) -> dict[str, Any]:
     return {
         **described,
         "steps": learner.replica.steps if learner.replica else 0,
-        "stated": trees.encode(settings.stated.get(learner.optimizer), parts.numbered("stated")),
+        "stated": trees.encode(settings.stated(learner.optimizer), parts.numbered("stated")),
         "set_up": learner.set_up(),
         "scale": learner.scale,
     }

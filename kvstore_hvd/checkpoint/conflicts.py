@@ -61,7 +61,7 @@ def _attributes(learner: Learner, described: dict[str, Any]) -> Iterator[Differe
     holders, began = learner.holders(), stated_in(described)
     own = settings.plain_settings(holders)
     if optimizers.counts(learner.optimizer):  # it has trained, so its values are not the script's
-        own |= settings.stated.get(learner.optimizer, {})
+        own |= settings.stated(learner.optimizer) or {}
     for role in sorted(own.keys() & described.keys()):
         saved = described[role]["attributes"]
         for name in sorted(own[role].keys() & saved.keys() - amp.RUNNING_FIELDS):

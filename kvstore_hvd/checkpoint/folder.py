@@ -146,6 +146,8 @@ def _merge(generation: str, reports: list[Any]) -> dict[str, Any]:
         for name, facts in description["parameters"].items():
             content["parameters"][name] = {**facts, **content["parameters"].get(name, {})}
         record["trainers"] = _differences(record["trainers"], content)
+        if description["extra"] is not None:  # a rank that gives none gets rank 0's
+            record |= _differences({"extra": description["extra"]}, content)
         record["parameters"] = {}
         for name, facts in description["parameters"].items():
             compared = {key: facts[key] for key in facts if key.endswith(_OWN_FACTS)}

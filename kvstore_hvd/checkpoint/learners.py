@@ -66,7 +66,7 @@ class Learner(abc.ABC):
     def first_multipliers(self, name: str) -> list[float] | None:
         """As they were in the run's first step, where that is known."""
         state = self.replica and self.replica.params[self.keys[name]].state
-        return settings.first_multipliers.get(state) if state else None
+        return state.first_multipliers if state else None
 
     def restore_multipliers(self, name: str, first: list[float], saved: list[float]) -> None:
         """Those that training has changed, unless the script now begins with other ones."""
@@ -135,7 +135,7 @@ class TrainerLearner(Learner):
             if getattr(parameter, kind) == began != reached:
                 setattr(parameter, kind, reached)
         if self.replica:
-            settings.first_multipliers[self.replica.params[self.keys[name]].state] = first
+            self.replica.params[self.keys[name]].state.first_multipliers = first
 
     @property
     def scale(self) -> float | None:

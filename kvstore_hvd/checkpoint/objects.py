@@ -15,7 +15,6 @@ import copyreg
 import enum
 import functools
 import inspect
-import random
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable
@@ -28,6 +27,7 @@ from kvstore_hvd import portable
 from kvstore_hvd.checkpoint import trees
 from kvstore_hvd.checkpoint.trees import Array
 from kvstore_hvd.optim import settings
+from kvstore_hvd.randomness import held
 
 _SET_UP = (
     *("_io", "argparse", "concurrent", "logging", "multiprocessing", "pathlib", "queue"),
@@ -40,7 +40,6 @@ _SET_UP = (
 _LIBRARIES = ("array", "collections", "datetime", "decimal", "fractions", "random", "numpy.random")
 _BUILT_IN = (set, frozenset, complex, range, slice, bytearray, list, dict, tuple)
 _MAKERS = {"iter", "reversed", "count", "cycle", "repeat", "chain", "islice", "SimpleNamespace"}
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _ABSENT: Any = object()
 
 
@@ -211,7 +210,7 @@ class Decoder:
         given = [getattr(old, "default_factory", None)] if isinstance(old, dict) else old
         arguments = self._items(arguments, given, f"{path}()")
         new = make.__new__(make, *arguments) if by_new else make(*arguments)
-        can_fill = isinstance(old, (*_GENERATORS, set, list, dict, collections.deque))
+        can_fill = isinstance(old, (*held.KINDS, set, list, dict, collections.deque))
         same_limit = getattr(old, "maxlen", None) == getattr(new, "maxlen", None)
         has_attributes = not hasattr(new, "__setstate__") and isinstance(state, dict)
         target = self._choose(

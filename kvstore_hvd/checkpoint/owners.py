@@ -71,7 +71,7 @@ def take_own(saved: Reader, rank: int) -> None:
     record, content = saved.content["ranks"][rank], saved.content
     own = {name: saved.tensors[place] for name, place in record["tensors"].items()}
     saved.tensors = {**saved.tensors, **own}
-    content.update(record["trainers"])
+    content.update(record["trainers"], extra=record.get("extra", content["extra"]))
     for name, facts in record["parameters"].items():
         content["parameters"][name].update(facts)
 

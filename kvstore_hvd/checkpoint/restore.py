@@ -257,7 +257,7 @@ class LoadPlan:
             if first := facts.get(f"{learner.prefix}first_multipliers"):
                 learner.restore_multipliers(name, first, facts[f"{learner.prefix}multipliers"])
         if stated := conflicts.stated_in(described):
-            settings.stated[learner.optimizer] = stated
+            settings.resume(learner.optimizer, stated)
         if learner.replica:
             learner.replica.steps = described["steps"]
 

@@ -6,13 +6,12 @@ from __future__ import annotations
 import inspect
 import numbers
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from mxnet.lr_scheduler import LRScheduler
 from mxnet.optimizer import Optimizer
 
 from kvstore_hvd.mxcompat import optimizers
-from kvstore_hvd.params.param import Param, ParamState
 
 Settings = dict[str, dict[str, object]]  # by the role of the object that holds them
 
@@ -21,18 +20,22 @@ _NOT_STATE = {
     *("param_dict", "idx2name", "sym_info", "lr_mult", "wd_mult", "lr_scheduler"),
     *(*optimizers.COUNTS, "rescale_grad", "allow_np_array"),
 }
-stated: weakref.WeakKeyDictionary[Optimizer, Settings] = weakref.WeakKeyDictionary()
-first_multipliers: weakref.WeakKeyDictionary[ParamState, list[float]] = weakref.WeakKeyDictionary()
+# An attribute of the optimizer would go into its pickles, and count as its state.
+_stated: weakref.WeakKeyDictionary[Optimizer, Settings] = weakref.WeakKeyDictionary()
 
 
 def note(optimizer: Optimizer) -> None:
-    if isinstance(optimizer, Optimizer) and optimizer not in stated:
-        stated[optimizer] = plain_settings(holders(optimizer))
+    if isinstance(optimizer, Optimizer) and optimizer not in _stated:
+        _stated[optimizer] = plain_settings(holders(optimizer))
 
 
-def note_multipliers(params: Iterable[Param]) -> None:
-    for param in params:
-        first_multipliers.setdefault(param.state, list(map(float, param.multipliers())))
+def stated(optimizer: Optimizer) -> Settings | None:
+    return _stated.get(optimizer)
+
+
+def resume(optimizer: Optimizer, first: Settings) -> None:
+    """For a run that goes on from a checkpoint, and so began with other settings."""
+    _stated[optimizer] = first
 
 
 def holders(optimizer: Optimizer) -> dict[str, object]:

@@ -18,7 +18,7 @@ from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.native import clock
 from kvstore_hvd.native.passes import Sum
-from kvstore_hvd.optim import optimizers, replaced, settings
+from kvstore_hvd.optim import optimizers, replaced
 from kvstore_hvd.optim.optimizers import Division
 from kvstore_hvd.optim.partitions.base import Partition
 from kvstore_hvd.optim.partitions.flat_shard import FlatShard
@@ -155,7 +155,8 @@ class Update:
         self._split_check.before(self.updater, params)
         if params and not self._has_applied:
             self._has_applied = True
-            settings.note_multipliers(params)
+            for param in params:
+                param.note_multipliers()
         return self.partition.plan(params) if params else ()
 
     def apply(self, params: Sequence[Param], last_stage: Sum | None) -> None:

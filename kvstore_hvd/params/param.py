@@ -46,6 +46,7 @@ class ParamState:
         # Its name, if another rank's value has come after a training pass had used this one's.
         self.outdated: str | None = None
         self.edited_after_pass = False  # its gradient belongs to the value before the edit
+        self.first_multipliers: list[float] | None = None  # lr_mult and wd_mult in the first step
 
     def replace(self, weights: list[NDArray], gradients: list[Gradient]) -> None:
         for new, old in zip(gradients, self.gradients):
@@ -94,6 +95,10 @@ class Param(abc.ABC):
 
     def multipliers(self) -> tuple[float, ...]:
         return ()
+
+    def note_multipliers(self) -> None:
+        if self.state.first_multipliers is None:
+            self.state.first_multipliers = list(map(float, self.multipliers()))
 
     @property
     def placement(self) -> Placement:

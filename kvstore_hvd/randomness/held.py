@@ -11,6 +11,8 @@ from mxnet.gluon import Block
 
 from kvstore_hvd.mxcompat.blocks import attributes, descendants
 
+KINDS = np.random.Generator, np.random.RandomState, random.Random
+
 
 def held_by(nets: Mapping[str, Block]) -> dict[str, Any]:
     """The generators in these nets, by a path that starts with the net's key."""
@@ -24,8 +26,7 @@ def held_by(nets: Mapping[str, Block]) -> dict[str, Any]:
 
 
 def is_generator(value: object) -> bool:
-    kinds = np.random.Generator, np.random.RandomState, random.Random
-    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+    return isinstance(value, KINDS) and not isinstance(value, random.SystemRandom)
 
 
 def state_of(generator: Any) -> Any:

@@ -83,7 +83,7 @@ def test_the_users_values(kv, folder):
     arrays = [np.arange(3), np.array(2.5), np.zeros((0, 2)), array([[1, 2]], "int32")]
     checkpoint.save(folder, net, extra=(plain, arrays), kvstore=kv)
     found, found_arrays = checkpoint.load(folder, net, kvstore=kv)
-    assert found == {**plain, "epoch": 0}
+    assert found == plain
     assert list(map(repr, found_arrays)) == list(map(repr, arrays))
     with pytest.raises(TypeError, match="cannot hold a set"):
         checkpoint.save(folder, net, extra={1}, kvstore=kv)

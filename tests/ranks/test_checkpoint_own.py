@@ -416,3 +416,16 @@ def test_a_generator_that_a_block_holds_goes_on(kv, folder, make):
     _, resumed, trainer = build()
     checkpoint.load(folder / "run", resumed, trainer)
     assert first != resumed[1].noise.random() == net[1].noise.random()
+
+
+def test_each_rank_gets_its_own_extra_or_else_rank_0s(kv, folder):
+    net = Side(kv).start(mlp())
+    extras = [(0, np.arange(2)), (1, np.arange(3), np.ones(1)), None]
+    checkpoint.save(folder, net, extra=extras[kv.rank], kvstore=kv)
+    assert repr(checkpoint.load(folder, net, kvstore=kv)) == repr(extras[kv.rank] or extras[0])
+    checkpoint.save(folder / "alike", net, extra=np.full(2, kv.rank), kvstore=kv)
+    assert checkpoint.load(folder / "alike", net, kvstore=kv).tolist() == [kv.rank] * 2
+
+    same_weights = Side(kv, alone=True).start(mlp())
+    checkpoint.save(folder, same_weights, extra=extras[kv.rank], kvstore=kv)
+    assert repr(checkpoint.load(folder, net)) == repr(extras[0])  # as one process
