@@ -153,7 +153,7 @@ def _export(original: Method, block: HybridBlock, *args: Any, **options: Any) ->
 def _save(original: Method, block: Block, *args: Any, **options: Any) -> Any:
     """Leaves out the graphs that have a collective, since they belong to this job."""
     for member in blocks.descendants(block).values():
-        if blocks.GRAPH_CHECK in vars(member):
+        if isinstance(member, HybridBlock) and blocks.GRAPH_CHECK in vars(member):
             blocks.drop_graph(member)
     return original(block, *args, **options)
 
