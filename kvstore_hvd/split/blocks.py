@@ -9,6 +9,7 @@ its children, so there the graph is cut.
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from typing import Any, Callable
 
@@ -48,6 +49,8 @@ class Blocks:
             result = original(block, *arguments)
             trace.blocks.pop()
             return result
+        if mx.autograd.is_recording() and threading.current_thread() is not threading.main_thread():
+            tally.explain("the model", "the script trains it outside its main thread")
         if not self._is_candidate(block):
             return original(block, *arguments)
         function = functools.partial(self._call, original, block)

@@ -20,6 +20,7 @@ from kvstore_hvd.split import internals, lockstep
 from kvstore_hvd.split.bodies import CutGraph
 from kvstore_hvd.split.calls import Splitter, Whole
 from kvstore_hvd.split.graphs import Graph
+from kvstore_hvd.split.tally import tally
 
 
 class _Passes:
@@ -65,14 +66,16 @@ class Modules:
     def _bind(self, original: Method, group: Any, *args: Any, **kwargs: Any) -> None:
         """Learns which of an executor's inputs are weights."""
         original(group, *args, **kwargs)
+        name = f"the Module with the output {group.output_names[0]}"
         if group not in self._graphs:
             data = set(group.arg_names) - set(group.param_names)
-            name = f"the Module with the output {group.output_names[0]}"
             self._graphs[group] = CutGraph(name, Graph(group.symbol), data, self._new_splitter())
         for executor in group.execs:
             arrays = *executor.arg_arrays, *executor.aux_arrays
             if all(array.stype == "default" for array in arrays):
                 self._passes[executor] = _Passes(executor, self._graphs[group], group.grad_req)
+            else:
+                tally.explain(name, "one of its inputs or weights is a sparse array")
 
     def _forward(
         self, original: Method, executor: Any, is_train: bool = False, **given: Any

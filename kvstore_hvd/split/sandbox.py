@@ -21,7 +21,7 @@ from kvstore_hvd import mxcompat
 from kvstore_hvd.mxcompat.autograd import needs_gradient, set_fresh_grad
 from kvstore_hvd.native.packing import checksum_of
 from kvstore_hvd.randomness.state import State
-from kvstore_hvd.split import lockstep
+from kvstore_hvd.split import internals, lockstep
 from kvstore_hvd.split.call import Call
 from kvstore_hvd.split.operators import Trace
 
@@ -64,6 +64,10 @@ class Sandbox:
             if array.stype == "default" and array.size and id(array) not in self._recorded
         }
         self._trained = [array for array in self._arrays.values() if array.grad is not None]
+        # Tapes share the node of an array that is not trained, such as a running mean. A backward
+        # pass that frees its own tape clears that node, and so breaks a tape of the script's.
+        constants = (array for array in self._arrays.values() if array.grad is None)
+        self._retains_tape = any(map(internals.tape_behind, constants))
         self._random = State.read()
         with mxcompat.untracked():
             self._saved = {number: array.copy() for number, array in self._arrays.items()}
@@ -97,7 +101,8 @@ class Sandbox:
             for array in self._trained:
                 mx.nd.zeros_like(array.grad, out=array.grad)
             given = [mx.nd.array(values, head.context, head.dtype) for head, values in pairs]
-            mx.autograd.backward([head for head, _ in pairs], given, train_mode=is_training)
+            heads = [head for head, _ in pairs]
+            mx.autograd.backward(heads, given, self._retains_tape, is_training)
             return [
                 array.grad.asnumpy() for array in self._trained if array.grad.stype == "default"
             ]

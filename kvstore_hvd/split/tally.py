@@ -31,7 +31,10 @@ class Tally:
             self.is_inside_refused = before
 
     def refuse(self, call: Call, refusal: Refusal, was_split: bool) -> None:
-        text = f"--split runs {call.name} whole on every rank, since {_reason(call, refusal)}."
+        self.explain(call.name, _reason(call, refusal), was_split)
+
+    def explain(self, name: str, reason: str, was_split: bool = False) -> None:
+        text = f"--split runs {name} whole on every rank, since {reason}."
         if (self.is_inside_refused and not was_split) or text in self._told:
             return
         self._told.add(text)

@@ -5,6 +5,7 @@ Each prints a line with its numbers, and how many of its calls were split. Its m
 """
 
 import collections
+import concurrent.futures
 import dataclasses
 import json
 import sys
@@ -179,6 +180,13 @@ def a_gan():
         loss.backward()
         trainers[0].step(1)
     return weights(generator, critic)
+
+
+@scenario()
+def two_calls_with_batch_norm_before_one_backward_pass():
+    """The second call's trial comes while the first one's tape is still needed."""
+    net = sequence(nn.Dense(6, use_bias=False), nn.BatchNorm(), nn.Dense(2, "tanh"))
+    return train(net, sizes=[8] * 3, loss_of=lambda x: ((net(x) - net(x * x)) ** 2).mean())
 
 
 @scenario()
@@ -413,6 +421,12 @@ def an_array_from_the_tape_in_an_attribute():
     return [*train(net, loss_of=loss_of), code.grad]
 
 
+@scenario(False, "outside its main thread")
+def training_in_a_thread():
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(train, mlp(), sizes=[8] * 3).result()
+
+
 def with_a_mean_loss(name, is_hybridized):
     class WithLoss(Hybrid):
         def __init__(self):
@@ -513,6 +527,14 @@ def a_module_that_mixes_samples():
     data = mx.sym.var("data")
     centred = mx.sym.broadcast_sub(data, mx.sym.mean(data, 0, keepdims=True, name="centre"))
     module = mx.mod.Module(mx.sym.SoftmaxOutput(scores_of(centred), name="softmax"))
+    return fitted(module, rows_for_a_module())
+
+
+@scenario(False, "is a sparse array", only_mxnet_1=True)
+def a_module_with_a_sparse_weight():
+    table = mx.sym.var("table_weight", stype="row_sparse")
+    rows = mx.sym.Embedding(mx.sym.var("data") > 0, table, 2, 3, sparse_grad=True)
+    module = mx.mod.Module(mx.sym.SoftmaxOutput(scores_of(rows), name="softmax"))
     return fitted(module, rows_for_a_module())
 
 
