@@ -11,6 +11,7 @@ from kvstore_hvd import mxcompat
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.native.packing import checksum_of
+from kvstore_hvd.split import lockstep, signals
 
 _SAMPLE_SIZE = 4096
 _CAUSES = (
@@ -30,10 +31,15 @@ class PartedError(RuntimeError):
 
 def meet(group: Group, what: str, hints: handshake.Facts | None = None, **facts: object) -> bool:
     """Returns whether the ranks' `hints` differ, which unlike their facts they may."""
+    note = handshake.Note(what, facts, hints=hints)
     try:
-        return bool(handshake.attend(group, lambda: handshake.Note(what, facts, hints=hints)).doubt)
+        outcome = handshake.attend(group, lambda: note, signals.waiting())
     except (RuntimeError, ValueError) as error:
         how = str(error).partition("\n")[0].removesuffix(" It must be the same on all ranks.")
+    else:
+        if lockstep.in_step():
+            signals.deliver(outcome.sums, group.size)
+        return bool(outcome.doubt)
     # Raised out here, it shows any error that the script is handling, which may be the cause.
     raise PartedError(how[0].lower() + how[1:])
 

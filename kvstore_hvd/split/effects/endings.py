@@ -50,7 +50,7 @@ def shown_once() -> Iterator[None]:
     except BaseException as error:
         if meetings.group.size == 1 or (isinstance(error, SystemExit) and not error.code):
             raise
-        failures = [] if isinstance(error, KeyboardInterrupt) else _everyones_failures(error)
+        failures = _everyones_failures(error)
         if not failures:
             _fail_alone(error)
             raise
@@ -65,7 +65,9 @@ def shown_once() -> Iterator[None]:
         for rank, failure in enumerate(failures):
             if failure.origin not in origins[:rank] and rank:
                 log.ending(f"Rank {rank} has failed in another way:\n{failure.text}")
-        raise SystemExit(error.code if isinstance(error, SystemExit) else 1) from None
+        if isinstance(error, SystemExit):
+            raise
+        raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
 
 
 def _fail_alone(error: BaseException) -> None:
@@ -97,6 +99,8 @@ def _everyones_failures(error: BaseException) -> list[_Failure]:
 def _origin(error: BaseException) -> str:
     """The script's own lines, also of earlier errors: a `finally` may have hidden the first. What
     lies within a library does not count, since rank 0 alone may have gone there."""
+    if isinstance(error, KeyboardInterrupt):
+        return "anywhere"
     links = []
     for link in _chain(error):
         places = [(one.tb_frame.f_code.co_filename, one.tb_lineno) for one in _frames(link)]

@@ -2,8 +2,8 @@
 
 role        the code                                     its effects
 TOGETHER    the script's main thread                     rank 0's, at a meeting of all ranks
-UNORDERED   its other threads and forked children, its   rank 0's, at once; the other ranks write
-            signal handlers, and garbage collection      to private copies
+UNORDERED   its other threads and forked children, a     rank 0's, at once; the other ranks write
+            signal's lone handler, garbage collection    to private copies
 OWN         a rank's part of the work, the import of a   each rank's, as without --split
             library, and the plumbing of the process
 """
@@ -16,17 +16,14 @@ import enum
 import functools
 import gc
 import os
-import signal
 import sys
 import sysconfig
 import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 from kvstore_hvd import hooks
-from kvstore_hvd.hooks import Method
-from kvstore_hvd.split import lockstep
+from kvstore_hvd.split import lockstep, signals
 
 _STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
 # The modules whose frames lie between a caller and the question.
@@ -69,13 +66,7 @@ def install() -> None:
     hooks.note("gc.callbacks", "The ranks collect garbage at different moments.")
     # This runs after the script's exit handlers, and before the job's.
     atexit.register(end)
-
-    @hooks.wrap(signal, "signal")
-    def set_handler(original: Method, signalnum: int, handler: Any) -> Any:
-        """A signal reaches each rank at another line, so its handler cannot meet the others."""
-        if callable(handler) and handler is not signal.default_int_handler:
-            handler = forced(Role.UNORDERED)(handler)
-        return original(signalnum, handler)
+    signals.install(lambda: forced(Role.UNORDERED))
 
 
 def current(minds_imports: bool = True) -> Role:

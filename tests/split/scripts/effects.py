@@ -14,6 +14,7 @@ import pickle
 import random
 import secrets
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -279,6 +280,31 @@ def random_numbers():
     show(isinstance(pickle.loads(pickle.dumps(np.random.RandomState())), np.random.RandomState))
 
 
+def signals():
+    """The ranks get each signal at different steps."""
+    net, steps = gluon.nn.Dense(1, in_units=1), []
+    net.initialize()
+
+    def train_until(number):
+        for step in range(8):
+            if step == 2 - RANK:
+                os.kill(os.getpid(), number)
+            net((mx.np if mx.npx.is_np_array() else mx.nd).ones((6, 1)))
+            steps.append(step)
+
+    def save(*_):
+        with open("last words", "a") as file:
+            print(len(steps), file=file)
+        show("handled after", len(steps))
+
+    show(signal.signal(signal.SIGTERM, save), signal.getsignal(signal.SIGTERM) is save)
+    train_until(signal.SIGTERM)
+    try:
+        train_until(signal.SIGINT)
+    except KeyboardInterrupt:
+        show("interrupted after", len(steps))
+
+
 def streams():
     show(input("A name? "), sys.stdin.read())
     for _ in tqdm(range(3), bar_format="{n} of {total}", mininterval=0, miniters=1):
@@ -297,7 +323,7 @@ def streams():
 sys.stdout.reconfigure(line_buffering=True)
 for part in (
     *(folders, open_files, formats, mxnet_files, models, changing_names, out_of_step),
-    *(programs, downloads, random_numbers, streams),
+    *(programs, downloads, random_numbers, signals, streams),
 ):
     part()
 never_closed = open("never closed.txt", "a")  # noqa: SIM115
