@@ -143,7 +143,10 @@ class Splitter:
         return Whole.REFUSED
 
     def _compare_ranks(self, call: Call, weights: list[Any]) -> None:
-        facts = {"the shapes of its inputs": call.shapes, "the number of the call": self._calls}
+        facts: dict[str, Any] = {
+            "the shapes of its inputs": call.shapes,
+            "the number of the call": self._calls,
+        }
         agreement.meet(self._group, f"a call of {call.name}", weights=len(weights), **facts)
         arrays = [*call.inputs, *(array for array in weights if array.stype == "default")]
         number = agreement.find_difference(self._group, arrays)
