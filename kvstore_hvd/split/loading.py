@@ -32,7 +32,6 @@ import wrapt
 from mxnet.gluon.data import DataLoader
 
 from kvstore_hvd import randomness
-from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import generators, loaders
@@ -81,8 +80,7 @@ def _agreed(group: Group, indices: Sequence[Any]) -> Sequence[Any]:
     if not lockstep.in_step():
         return indices
     digest = zlib.crc32(repr(list(indices)).encode())
-    note = handshake.Note("the next batch of a DataLoader", {}, hints={"samples": digest})
-    if handshake.attend(group, lambda: note).doubt:
+    if agreement.meet(group, "the next batch of a DataLoader", hints={"samples": digest}):
         return group.broadcast_object(indices, 0)
     return indices
 

@@ -158,6 +158,7 @@ def test_the_parts_make_up_one_processs_batches(kv, make):
     assert loader.epoch == 3
 
 
+@pytest.mark.once
 @sources("shuffled", "in place", "own generator", "roll_over", "time-major", "nested")
 @pytest.mark.splits
 def test_a_resume_from_other_seeds_and_on_other_ranks(kv, folder, make):
@@ -192,6 +193,7 @@ def test_a_used_loader_goes_back_to_any_place_while_the_script_draws(kv, folder,
         assert rest(False) == expected[number:]
 
 
+@pytest.mark.once
 def test_images_that_native_threads_crop(kv, folder):
     def make():
         options = {"shuffle": True, "rand_crop": True, "preprocess_threads": 2, "verbose": False}
