@@ -9,13 +9,15 @@ TRANSFORMERS ?= .venv-transformers/bin/python
 # horovodrun looks for mpirun and python on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: train test test-jobs lint fuzz zoo bench gpt2 kills soak shared-folders slurm mpich openmpi5 toolkits cuda test-gpu old-python setup
+.PHONY: train test pytest test-jobs lint fuzz zoo bench gpt2 kills soak shared-folders slurm mpich openmpi5 toolkits cuda test-gpu old-python setup
 
 train: setup
 	$(BIN)/horovodrun -np $(RANKS) python examples/digits.py $(ARGS)
 
+test: lint pytest
+
 # One more worker than two cores, since the fault tests mostly wait.
-test: lint
+pytest: setup
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 # Whole jobs: the examples, installations, restarts and several hosts.
