@@ -98,6 +98,8 @@ def assert_allclose(found, expected, rtol=1e-7, atol=0, err_msg=""):
 
 
 def assert_array_equal(found, expected):
+    if type(found) is type(expected) is np.ndarray and np.array_equal(found, expected):
+        return  # the call below makes a dozen passes over a large array
     np.testing.assert_array_equal(found, expected)
     assert not np.isnan(found).any(), "NaN equals nothing"
 

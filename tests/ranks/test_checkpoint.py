@@ -185,6 +185,9 @@ def saved(kv, folder):
 
 
 @pytest.mark.parametrize("words", DAMAGE)
+@pytest.mark.under_gloo(False)
+@pytest.mark.by_horovod(False)
+@pytest.mark.once
 def test_a_damaged_checkpoint_changes_nothing(kv, saved, words):
     if kv.rank == 0:
         DAMAGE[words](saved)
@@ -201,6 +204,7 @@ def test_a_damaged_checkpoint_changes_nothing(kv, saved, words):
         ([7, 11, 1], "sgd", "its optimizer is Adam, and the Trainer's is SGD"),
     ],
 )
+@pytest.mark.by_horovod(False)
 def test_a_checkpoint_that_does_not_fit_changes_nothing(kv, saved, units, optimizer, words):
     side = Side(kv)
     assert_refused(side, saved, words, *start(side, 1, sequence(*map(nn.Dense, units)), optimizer))

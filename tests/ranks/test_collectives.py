@@ -45,6 +45,7 @@ def test_allreduce(kv, any_size, op):
 @several
 @pytest.mark.parametrize("op", ["sum", "mean", "min", "max"])
 @pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64", "int64", "longdouble"])
+@pytest.mark.by_horovod(False)
 def test_allreduce_keeps_the_largest_values_of_a_type(kv, any_size, op, dtype):
     top = 1 + np.finfo(dtype).eps if dtype == "longdouble" else np.iinfo(dtype).max
     parts = np.eye(kv.num_workers, dtype=dtype) * np.array(top, dtype)
@@ -131,6 +132,7 @@ def test_allgather_of_uneven_rows_is_exact(kv, any_size, numpy_mode, counts):
 
 @pytest.mark.parametrize("op", ["sum", "mean"])
 @pytest.mark.parametrize("count", [0, 1, 2, 7, 60_000, 60_001])
+@pytest.mark.by_horovod(False)
 def test_reducescatter(kv, any_size, numpy_mode, count, op):
     whole = getattr(np, op)([rows(rank, count) for rank in range(kv.num_workers)], axis=0)
     expected = np.array_split(whole, kv.num_workers)[kv.rank]

@@ -56,6 +56,7 @@ def states_of(trainer, file):
 
 @pytest.mark.parametrize(("sharded", "clip"), [(False, 0.02), (False, None), (True, 0.02)])
 @each_rule
+@pytest.mark.ranks(2, 3)
 def test_a_tensor_of_many_blocks(kv, sharded, clip, name, settings, kernel_calls, tmp_path):
     def scenario(side):
         net = side.start(sequence(nn.Dense(301, "tanh"), nn.Dense(1)))
@@ -72,6 +73,7 @@ def test_a_tensor_of_many_blocks(kv, sharded, clip, name, settings, kernel_calls
 
 @both_modes
 @each_rule
+@pytest.mark.ranks(2, 3)
 def test_float16_with_a_master_copy(kv, sharded, name, settings, kernel_calls, tmp_path):
     if MXNET_2 and name == "adamw":
         pytest.skip("MXNet 2.0's own AdamW fails with multi_precision")

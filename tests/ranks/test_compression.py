@@ -89,6 +89,7 @@ def test_an_average_is_the_sum_of_what_was_sent_over_the_ranks(kv, kind):
 )
 @pytest.mark.parametrize("length", [1, 7, 40, 70_001])
 @pytest.mark.under_gloo(False)
+@pytest.mark.ranks(3)
 def test_compiled_codecs_match_the_operators_that_serve_a_gpu(kv, compression, dtype, length):
     """Pinned memory takes a GPU's way, and needs no GPU."""
     flats = [mx.nd.zeros(length, context, dtype) for context in (mx.cpu(), mx.cpu_pinned())]
@@ -187,6 +188,7 @@ def test_sharding_and_a_checkpoint_change_nothing(kv, compression, folder):
 @both_modes
 @each_compressor
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.under_gloo(False)
 def test_the_sum_reaches_the_real_gradient(kv, sharded, compression, dtype):
     """Each rank's gradient is a matrix of rank 1 whose values all the compressors can send."""
     side = Side(kv, sharded=sharded)
@@ -215,6 +217,7 @@ def test_the_sum_reaches_the_real_gradient(kv, sharded, compression, dtype):
         ({"type": "powersgd", "rank": 1.5}, "whole number"),
     ],
 )
+@pytest.mark.under_gloo(False)
 def test_bad_settings_are_refused_at_set_up(kv, compression, words):
     with pytest.raises(ValueError, match=words):
         kv.set_gradient_compression(compression)
@@ -224,6 +227,7 @@ def test_bad_settings_are_refused_at_set_up(kv, compression, words):
 
 @each_compressor
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.under_gloo(False)
 def test_a_step_that_is_not_finite_shows_and_leaves_no_trace(kv, compression, bad):
     undisturbed = kvstore_hvd.create()
     for store in (kv, undisturbed):

@@ -24,6 +24,7 @@ def test_random_programs_equal_one_process(kv, job):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", programs.stored())
+@pytest.mark.under_gloo(False)
 def test_a_program_that_takes_thousands_of_seeds_to_find(kv, name):
     assert trials.Trials(kv).outcomes([programs.stored()[name]]) == [trials.Outcome(trials.SAME)]
 

@@ -49,6 +49,7 @@ def test_the_check_sees_an_array_that_strays(device):
         add_up([mx.nd.ones(1, device), mx.nd.ones(1, mx.cpu())])
 
 
+@pytest.mark.once
 def test_random_programs_equal_one_process(kv):
     outcomes = campaign.run(kv, range(200, 224), shown=1)
     assert not any(outcome.failed for outcome in outcomes.values()), campaign.summary(outcomes)

@@ -13,6 +13,7 @@ class Owner:
         raise NotImplementedError
 
 
+@pytest.mark.once
 def test_names_and_services_that_come_and_go_leave_nothing(kv):
     group = kv._group
 

@@ -173,6 +173,7 @@ def start(side, seed, context=None):
 
 @both_modes
 @pytest.mark.parametrize("resumed_as", ["replicated", "sharded", "plain"])
+@pytest.mark.under_gloo(False)
 def test_a_states_file_resumes_in_any_mode(kv, sharded, resumed_as, folder):
     side, alone = Side(kv, sharded=sharded), Side(kv, alone=True)
     net, trainer = start(side, 0)

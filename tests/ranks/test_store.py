@@ -99,6 +99,7 @@ def test_an_array_larger_than_one_message(kv):
 
 @pytest.mark.parametrize("length", [3, 40_000, 4_200_000])
 @pytest.mark.parametrize("average", [False, True])
+@pytest.mark.by_horovod(False)
 def test_a_pull_gives_the_last_sum_whatever_became_of_its_output(length, average):
     kv, base = kvstore_hvd.create(average=average), np.arange(length, dtype="float32") % 1000
     found = []
@@ -222,6 +223,8 @@ def test_beside_the_users_own_horovod(kv):
         (lambda kv: kvstore_hvd.create(comm="world"), TypeError, "mpi4py communicator"),
     ],
 )
+@pytest.mark.under_gloo(False)
+@pytest.mark.by_horovod(False)
 def test_bad_arguments_raise_at_the_call(kv, call, error, words):
     with pytest.raises(error, match=words):
         call(kv)
@@ -231,6 +234,8 @@ def test_bad_arguments_raise_at_the_call(kv, call, error, words):
 @pytest.mark.parametrize(
     "option", ["average", "timeout", "bucket_bytes", "check_every", "reduce_scatter", "log"]
 )
+@pytest.mark.under_gloo(False)
+@pytest.mark.by_horovod(False)
 def test_a_bad_option_or_variable_is_named(option, monkeypatch):
     with pytest.raises(ValueError, match=f"{option} must be"):
         kvstore_hvd.create(**{option: "nonsense"})
