@@ -94,7 +94,7 @@ def _edit(original: Method, parameter: Parameter, *args: Any, **kwargs: Any) -> 
         gluon_param.refresh(state, parameter)
         weights.note_edit(state)
     elif mxcompat.is_differentiable(parameter):  # a buffer may be meant as each rank's own
-        untrained.seen.pop(id(parameter), None)
+        untrained.note_new_value(parameter)
 
 
 def _reading(get: Method) -> Method:

@@ -33,6 +33,11 @@ def note_use(parameter: Parameter) -> None:
         _unchecked[id(parameter)] = parameter
 
 
+def note_new_value(parameter: Parameter) -> None:
+    """It will be compared again after its next use."""
+    seen.pop(id(parameter), None)
+
+
 class UntrainedCheck:
     """Compares such parameters in the first step after their use, and again after a new value."""
 
