@@ -45,6 +45,8 @@ def server():
 def test_a_script_leaves_what_one_process_does(tmp_path, server):
     (temporary := tmp_path / "temporary").mkdir()
     variables = {"no_proxy": "127.0.0.1", "TMPDIR": str(temporary), "PYTHONHASHSEED": ""}
+    # Python shows these only for a call from the script itself, and ours may lie between.
+    variables["PYTHONWARNINGS"] = "ignore::DeprecationWarning"
     url = f"http://127.0.0.1:{server.server_port}"
     options = {"stdin": "Ann\nrest", "env": variables}
     alone = runs.alone(tmp_path, SCRIPT, url, **options)
