@@ -89,15 +89,16 @@ class _Trial:
         self._inputs = [mxcompat.legacy(array) for array in call.inputs]
 
     def run_whole(self) -> None:
-        with batch_norm.local():
-            self._whole = self._run(self._inputs, "it fails")
-            self._has_batch_norm = self._whole.trace.has_batch_norm and mx.autograd.is_training()
-            self._head_gradients = [pattern(values.shape) for values in self._whole.values]
-            try:
-                self._gradients = self._backward(self._whole, self._head_gradients, None)
-            except mx.MXNetError:  # through an output that the script cannot train on either
-                self._gradients = None
-                _clear_errors()
+        """With the BatchNorm that the parts will have. MXNet's own rounds otherwise, and a deep
+        new model, such as a MobileNet, magnifies that beyond any useful tolerance."""
+        self._whole = self._run(self._inputs, "it fails")
+        self._has_batch_norm = self._whole.trace.has_batch_norm and mx.autograd.is_training()
+        self._head_gradients = [pattern(values.shape) for values in self._whole.values]
+        try:
+            self._gradients = self._backward(self._whole, self._head_gradients, None)
+        except mx.MXNetError:  # through an output that the script cannot train on either
+            self._gradients = None
+            _clear_errors()
         if self._has_batch_norm and not batch_norm.covers(self._call.context):
             raise _RefusedError(Refusal("its BatchNorm cannot cover all ranks on this device"))
 

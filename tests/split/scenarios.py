@@ -190,6 +190,13 @@ def two_calls_with_batch_norm_before_one_backward_pass():
 
 
 @scenario()
+def a_model_that_magnifies_the_rounding_of_batch_norm():
+    """Its numbers cannot be compared with another process's, but it mixes no samples."""
+    net = sequence(nn.BatchNorm(), nn.HybridLambda(lambda *given: xp.sin(1e6 * given[-1])))
+    return [array.shape for array in train(net, (4, 5, 5), sizes=[7] * 3)[3:]]
+
+
+@scenario()
 def a_language_model_with_a_carried_state():
     class Model(gluon.Block):
         def __init__(self):
