@@ -14,7 +14,8 @@ import psutil
 from harness.hosts import Hosts
 from harness.launch import PATH, launcher
 
-SHARED_MEMORY, GLOO, GIGABIT = "shared memory", "Gloo", "1 Gbit/s"
+SHARED_MEMORY, GLOO, GIGABIT, DELAY = "shared memory", "Gloo", "1 Gbit/s", "10 ms"
+_NETWORKS = {GIGABIT: {"rate": "1gbit"}, DELAY: {"rate": "1gbit", "round_trip_ms": 10}}
 TORCH_PYTHON = os.environ.get("TORCH_PYTHON")  # of an environment with PyTorch, if there is one
 _PATIENCE = 600
 
@@ -28,7 +29,7 @@ class Job(contextlib.ExitStack):
             "PATH": PATH,
             "KVSTORE_HVD_AUTOLOAD": "1" if contender.startswith("ours") else "0",
             "HOROVOD_GLOO_TIMEOUT_SECONDS": "36000",  # it must outlast the suspensions
-            "OMPI_MCA_btl_tcp_if_include": "eth0" if link == GIGABIT else "lo",
+            "OMPI_MCA_btl_tcp_if_include": "eth0" if link in _NETWORKS else "lo",
             **(env or {}),
         }
         self._children, self._workers = [], []
@@ -64,8 +65,8 @@ class Job(contextlib.ExitStack):
         program.append(folder / "socket")
         if self._contender == "dist_sync":
             commands = [(program, variables) for variables in _parameter_server_roles()]
-        elif self._link == GIGABIT:
-            hosts = self.enter_context(Hosts(rate="1gbit"))
+        elif self._link in _NETWORKS:
+            hosts = self.enter_context(Hosts(**_NETWORKS[self._link]))
             commands = [([*hosts.mpirun(self._ranks // 2), *program], {})]
         else:
             start = launcher(self._ranks, "gloo" if self._link == GLOO else "mpirun")

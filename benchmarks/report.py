@@ -16,6 +16,8 @@ TITLES = {
     "idle": "Forward and backward, with the store idle",
     "gloo": "Gloo",
     "gigabit": "1 Gbit/s between network namespaces",
+    "compression": "Compression and sharding at 1 Gbit/s",
+    "delay": "1 Gbit/s with a round trip of 10 ms",
     "hosts": "Two hosts at 1 Gbit/s, with one and with two ranks each",
     "sizes": "One array, as bus bandwidth in MB/s",
     "scaling": "Ten times the tensors, and ten times the bytes",
@@ -37,12 +39,13 @@ def write(results, folder):
     suites = results["suites"]
     parts = [
         "# Benchmark results",
-        "Written by `make bench`. Times are medians in ms, ± half the interquartile range. "
+        "Written by `make bench`. Times are medians in ms, ± half the interquartile range "
+        "where there were five rounds or more. "
         "The speed-ups in brackets are over the best peer as it comes, and over the tuned Horovod.",
         *(section(name, results) for name in SUITES if name in suites),
     ]
-    if "gigabit" in suites:
-        text, header, rows = projection.project(suites["gigabit"])
+    if {"gigabit", "compression"} <= suites.keys():
+        text, header, rows = projection.project(suites["gigabit"] + suites["compression"])
         parts += ["## Projection, not measured", text, _table(header, rows)]
     (folder / "tables.md").write_text("\n\n".join(parts) + "\n")
     if "step" in suites:
@@ -59,7 +62,8 @@ def section(name, results):
         "table_memory": _table_memory,
         "accuracy": _accuracy,
     }.get(name, _times)(rows)
-    if more := {"gigabit": _traffic, "hosts": _link, "efficiency": _efficiency}.get(name):
+    addenda = {"gigabit": _rate, "compression": _traffic, "hosts": _link, "efficiency": _efficiency}
+    if more := addenda.get(name):
         body += "\n\n" + more(rows)
     return f"## {TITLES[name]}\n\n{results['machines'][name]}.\n\n{body}"
 
@@ -76,15 +80,19 @@ def _best(results, names):
     return min((results[name]["ms"] for name in names if name in results), default=None)
 
 
+def _time(row):
+    """The quartiles of a few turns would come from two of them."""
+    text = f"{row['ms']:.{0 if row['ms'] >= 100 else 1 if row['ms'] >= 10 else 2}f}"
+    return f"{text} ±{row['spread'] / 2:.0%}" if len(row["turns"]) >= 5 else text
+
+
 def _times(rows):
     def cell(name, results):
         if name not in results:
             return ""
         ms, peers = results[name]["ms"], (_best(results, STOCK_PEERS), _best(results, TUNED))
         gains = ", ".join(f"{peer / ms:.2f}x" for peer in peers if peer)
-        text = (
-            f"{ms:.{0 if ms >= 100 else 1 if ms >= 10 else 2}f} ±{results[name]['spread'] / 2:.0%}"
-        )
+        text = _time(results[name])
         ours = name.startswith(("ours", "2 stages", "2 slices", "half the batch")) and not any(
             size in name for size in ("10x", "1M rows")
         )
@@ -94,7 +102,7 @@ def _times(rows):
     lines = []
     for (measure, workload, optimizer), results in _by_case(rows).items():
         label = f"{measure}: {workload}{' bytes' if measure == 'sum' else ''}"
-        label += f", {optimizer}" if measure in ("step", "update") else ""
+        label += f", {optimizer}" if measure in ("step", "series", "update") else ""
         lines.append([label, *(cell(name, results) for name in names)])
     return _table(["", *names], lines)
 
@@ -103,7 +111,7 @@ def _gains_of_splitting(rows):
     lines = []
     for (_, workload, _), results in _by_case(rows).items():
         split = results[SPLIT]["ms"]
-        cells = [f"{r['ms']:.0f} ±{r['spread'] / 2:.0%}" for r in results.values()]
+        cells = list(map(_time, results.values()))
         gains = [
             f"**{r['ms'] / split:.2f}x**" for name, r in results.items() if name in ONE_PROCESS
         ]
@@ -121,17 +129,26 @@ def _bandwidths(rows):
     return _table(["bytes", *next(iter(cases.values()))], lines)
 
 
-def _traffic(rows):
+def _rate(rows):
     cases = _by_case(rows)
-    sync, steps = cases["sync", "resnet50", "sgd"]["ours"], cases["step", "resnet50", "adam"]
+    sync = cases["sync", "resnet50", "sgd"]["ours"]
     rate = 8 * sync["bytes"] / sync["ms"] / 1e6
+    text = f"Our sync carries gradients at {rate:.0%} of the link's rate."
+    for (measure, model, _), results in cases.items():
+        if measure == "series":
+            ratio = results["ours"]["ms"] / results["ours"]["bytes"] * sync["bytes"] / sync["ms"]
+            text += f" A step of {model} takes {ratio:.2f} times as long as its bytes do."
+    return text
+
+
+def _traffic(rows):
+    steps = _by_case(rows)["step", "resnet50", "adam"]
     lines = [
         [name, f"{row['sent'] / 1e6:.2f}", f"{steps['ours']['sent'] / row['sent']:.1f}x"]
         for name, row in steps.items()
         if name.startswith("ours") and "sharded" not in name
     ]
-    table = _table(["ResNet-50", "MB sent in a step", "fewer than uncompressed"], lines)
-    return f"Our uncompressed sync carries gradients at {rate:.0%} of the link's rate.\n\n{table}"
+    return _table(["ResNet-50", "MB sent in a step", "fewer than uncompressed"], lines)
 
 
 def _link(rows):

@@ -57,7 +57,7 @@ def race_scripts(rounds):
             scripts, turns = {}, {name: [] for name in contenders}
             for name, (command, env) in contenders.items():
                 scripts[name] = stack.enter_context(Script([*command, SCRIPT, front_end, 32], env))
-                scripts[name].steps(WARM_UP)
+                scripts[name].steps(WARM_UP if name == SPLIT else 1)
             for number in range(rounds):
                 for name in list(scripts)[:: -1 if number % 2 else 1]:
                     turns[name].append(float(np.median(scripts[name].steps(TURN))))

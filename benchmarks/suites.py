@@ -5,7 +5,7 @@ import tempfile
 
 from harness.launch import launcher, run
 
-from benchmarks.jobs import GIGABIT, GLOO, TORCH_PYTHON, Job
+from benchmarks.jobs import DELAY, GIGABIT, GLOO, TORCH_PYTHON, Job
 from benchmarks.race import Case, race
 from benchmarks.scripts import race_scripts
 
@@ -66,15 +66,25 @@ def gloo(rounds):
 
 
 def gigabit(rounds):
-    compressed = [f"ours {kind}" for kind in COMPRESSORS]
-    peers = [*HOROVOD, "hvd fp16", "hvd 1 group fp16"]
     entries = {
+        Case("series", "resnet50", "adam"): ["ours", *TUNED],
+        Case("series", "mobilenet", "adam"): ["ours", *TUNED],
+        Case("step", "mlp", "adam"): ["ours", *TUNED],
         Case("sum", 4): ["ours", "bare MPI"],
-        Case("sync", "resnet50"): ["ours", *HOROVOD, "bare MPI"],
-        Case("step", "resnet50", "adam"): [*OURS, *compressed, *peers, *ALONE],
-        Case("step", "mlp", "adam"): [*OURS, *HOROVOD],
+        Case("sync", "resnet50"): ["ours", "bare MPI"],
     }
     return race(entries, rounds, GIGABIT)
+
+
+def compression(rounds):
+    names = [*OURS, *(f"ours {kind}" for kind in COMPRESSORS), "hvd", "hvd fp16"]
+    return race({Case("step", "resnet50", "adam"): names}, min(rounds, 3), GIGABIT)
+
+
+def delay(rounds):
+    """The bare allreduce sums as many bytes as the model has."""
+    names = ["ours", *TUNED, "bare MPI"]
+    return race({Case("series", "mobilenet", "adam"): names}, rounds, DELAY)
 
 
 def sizes(rounds):
@@ -247,6 +257,8 @@ SUITES = {
         idle,
         gloo,
         gigabit,
+        compression,
+        delay,
         hosts,
         sizes,
         scaling,

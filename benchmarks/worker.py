@@ -46,6 +46,7 @@ class Training:
         with mx.autograd.record():
             loss = self.loss(self.net(next(self.batches)), self.y)
         loss.backward()
+        return loss
 
     def update(self):
         self.trainer.step(self.batch_size)
@@ -53,6 +54,12 @@ class Training:
     def step(self):
         self.passes()
         self.update()
+
+    def step_of_series(self):
+        """Waits only for its loss, as a script that logs that does."""
+        loss = self.passes()
+        self.update()
+        loss.wait_to_read()
 
     def sample(self):
         """Some weights of every tensor; or of a table, from rows that this rank touches."""
@@ -67,8 +74,10 @@ class Worker:
 
     def prepare(self, measure, workload, optimizer):
         """step: all of it. update: `trainer.step` once the backward pass has ended. sync: summing
-        the gradients. pass: forward and backward. sum: one array of `workload` bytes."""
+        the gradients. pass: forward and backward. sum: one array of `workload` bytes. series:
+        steps that may overlap."""
         self.action = self.untimed = None
+        self.drains = measure != "series"
         gc.collect()
         if measure == "sum":
             return self._prepare_sum(workload)
@@ -94,6 +103,7 @@ class Worker:
         change = run.sample() - before
         self.action, self.untimed = {
             "step": (run.step, None),
+            "series": (run.step_of_series, None),
             "update": (run.update, run.passes),
             "sync": (run.trainer.allreduce_grads, run.passes),
             "pass": (run.passes, None),
@@ -113,11 +123,14 @@ class Worker:
                 self.contender.barrier()
             start = time.perf_counter()
             self.action()
-            mx.nd.waitall()
+            if self.drains:
+                mx.nd.waitall()
             times.append(1000 * (time.perf_counter() - start))
+        last_lap = 1000 * (time.perf_counter() - lap)  # with what is not timed
+        mx.nd.waitall()
         return {
             "times": times[1:],
-            "lap": 1000 * (time.perf_counter() - lap),  # of the last run, with what is not timed
+            "lap": last_lap,
             "sent": (self.contender.bytes_sent() - sent) / len(times),
             "on_link": (link_bytes() - on_link) / len(times),
         }

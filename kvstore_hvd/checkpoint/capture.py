@@ -161,6 +161,7 @@ def _describe_learner(learner: Learner, parts: TensorParts) -> dict[str, Any]:
     return {
         **described,
         "steps": learner.replica.steps if learner.replica else 0,
+        "is_far": bool(learner.replica and learner.replica.gradients.buckets.is_far),
         "stated": trees.encode(settings.stated(learner.optimizer), parts.numbered("stated")),
         "set_up": learner.set_up(),
         "scale": learner.scale,

@@ -260,6 +260,7 @@ class LoadPlan:
             settings.resume(learner.optimizer, stated)
         if learner.replica:
             learner.replica.steps = described["steps"]
+            learner.replica.gradients.resume_layout(described.get("is_far", False))
 
     def _set_states(self, learner: Learner) -> None:
         readers, counts, replica = {}, {}, learner.replica

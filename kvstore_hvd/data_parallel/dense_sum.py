@@ -22,6 +22,7 @@ from kvstore_hvd.reduce.buckets import Bucket, Buckets
 from kvstore_hvd.reduce.host_gradients import HostGradients
 from kvstore_hvd.reduce.reducers.allreduce import Allreduce
 from kvstore_hvd.reduce.reducers.base import Reducer
+from kvstore_hvd.reduce.reducers.messages import Messages
 from kvstore_hvd.reduce.reducers.reduce_scatter import ReduceScatter
 from kvstore_hvd.reduce.reducers.shared_memory import SharedMemory
 
@@ -48,6 +49,8 @@ class DenseSum:
             self.shared_memory = HostGradients(group, found)
             self._in_memory = SharedMemory(group, options.average, name, self.shared_memory)
             self._reducers.insert(0, self._in_memory)
+        if options.shared_memory and not group.one_host:
+            self._reducers.insert(0, Messages(group, options.average, name, buckets))
 
     def connect(self) -> None:
         """A collective call, once any rank's arrays have been replaced."""

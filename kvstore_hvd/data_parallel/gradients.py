@@ -105,6 +105,11 @@ class Gradients:
         self.is_laid_out = True
         return added
 
+    def resume_layout(self, was_far: bool) -> None:
+        self.buckets.resume(was_far)
+        if not self.buckets.fit:
+            self.is_laid_out = self.is_connected = False
+
     def connect(self) -> None:
         self.dense.connect()
         self.is_connected = True

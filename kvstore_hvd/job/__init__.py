@@ -24,7 +24,7 @@ from kvstore_hvd.comm.group import Group
 from kvstore_hvd.comm.library import core, horovod, mpi, skip_mpi_finalize
 from kvstore_hvd.comm.messenger import Messenger
 from kvstore_hvd.events import job_ending
-from kvstore_hvd.job import script_calls, watchdog
+from kvstore_hvd.job import network, script_calls, watchdog
 from kvstore_hvd.job.groups import Groups
 from kvstore_hvd.job.heartbeat import GlooHeartbeat, Heartbeat, MpiHeartbeat
 from kvstore_hvd.job.lifelines import Lifelines
@@ -107,6 +107,7 @@ class Job:
             launcher.hide_ranks()
         if self.world.size > 1:
             self._start_watchdog(timeout, _new_communicator(mpi_ranks))
+        self.round_trip = 0.0 if self.world.one_host else network.connect(self.world)
         if self.visible.size > 1:
             randomness.start(hvd.rank(), lambda value: self.world.broadcast_object(value, 0))
         self._reports = Reports(hvd.rank())

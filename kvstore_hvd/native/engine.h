@@ -24,6 +24,9 @@ struct Mxnet {
   void (*to_plain_layout)(void* chunk);  // null in a build without MKLDNN
   int (*create)(const uint32_t* shape, int ndim, int device_type, int device, int delays, int dtype,
                 Handle*);
+  int (*push_async)(void* run, void* task, void (*release)(void*), const int* context, Handle* reads,
+                    int read_count, Handle* writes, int write_count, const int* property,
+                    int priority, const char* name, bool waits);
 };
 
 extern Mxnet engine;

@@ -15,7 +15,7 @@ from kvstore_hvd.mxcompat import c_api
 _ENGINE = (
     *("MXEnginePushSyncND", "MXShallowCopyNDArray", "MXNDArrayFree", "MXNDArrayGetData"),
     *("MXNDArrayGetGradState", "MXNDArraySetGradState", c_api.FROM_DLPACK),
-    *("_ZN5mxnet7NDArray5Chunk15Reorder2DefaultEv", c_api.CREATE),
+    *("_ZN5mxnet7NDArray5Chunk15Reorder2DefaultEv", c_api.CREATE, "MXEnginePushAsyncND"),
 )
 
 

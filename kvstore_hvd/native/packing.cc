@@ -55,8 +55,9 @@ class Checksum : public Task {
 
 extern "C" void kvstore_hvd_connect(const Mxnet* functions) { engine = *functions; }
 
-extern "C" int kvstore_hvd_copy(int device, const void* copies, int count) {
-  return (new Copies(static_cast<const Copy*>(copies), count))->push(device, "kvstore_hvd_copy");
+extern "C" int kvstore_hvd_copy(int device, const void* copies, int count, int is_urgent) {
+  Task* task = new Copies(static_cast<const Copy*>(copies), count);
+  return task->queue(task, device, "kvstore_hvd_copy", is_urgent);
 }
 
 extern "C" int kvstore_hvd_checksum(Handle array, int64_t bytes, Handle total) {

@@ -49,9 +49,11 @@ class Copies:
             sizes = (count * width for count in (*offsets, length))
             self._table[index] = _Copy(handle(source), target.handle, *sizes)
 
-    def run(self) -> None:
+    def run(self, is_urgent: bool = False) -> None:
+        """Urgent copies do not wait behind the operators that MXNet has begun."""
         if self._on_host and self._copies:
-            check_call(library().kvstore_hvd_copy(self._device, self._table, len(self._copies)))
+            table = self._table, len(self._copies)
+            check_call(library().kvstore_hvd_copy(self._device, *table, is_urgent))
             return
         for source, target, length, start, place in self._copies:
             if length and source is None:
@@ -64,7 +66,7 @@ class Copies:
 def copy_bytes(source: NDArray, target: NDArray, size: int, device: int) -> None:
     """One copy on a CPU, for less than the call of an operator costs."""
     table = _Copy(source.handle, target.handle, 0, 0, size)
-    check_call(library().kvstore_hvd_copy(device, ctypes.byref(table), 1))
+    check_call(library().kvstore_hvd_copy(device, ctypes.byref(table), 1, False))
 
 
 def checksum_of(array: NDArray) -> NDArray:

@@ -4,13 +4,13 @@ it lies, and small ones are copied into a flat buffer and back."""
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import devices
+from kvstore_hvd import devices, job
 from kvstore_hvd.arrays import byte_size, dtype_name
 from kvstore_hvd.comm.group import Group, OutputBuffer
 from kvstore_hvd.native.packing import Copies, Copy
@@ -22,6 +22,7 @@ from kvstore_hvd.reduce.encoded_sum import EncodedSum
 
 # Below this, the two copies of a tensor cost less than a collective of its own.
 _ALWAYS_SHARED_BYTES = 64 << 10
+_FAR_SECONDS = 4e-3  # of a round trip
 
 
 class Slot:
@@ -61,6 +62,7 @@ class Bucket:
         self.length = self.share * parts
         self.bytes = end * itemsize
         self.own_span = group.rank * self.share, (group.rank + 1) * self.share
+        self.depth = 0  # how late the backward pass fills it, and so how soon the forward needs it
         self.gradients: list[NDArray | None] = []  # for each slot; None counts as zeros
         # Where this step's reducer has left the sum: in the flat buffer, or in `scattered`.
         self.holds_sum = self.holds_shard = False
@@ -90,7 +92,7 @@ class Bucket:
     def pack(self) -> NDArray:
         """The gradients, end to end."""
         flat, (packing, _) = self._prepare()
-        packing.run()
+        packing.run(is_urgent=not self._group.one_host)
         return flat
 
     def unpack(self) -> None:
@@ -153,20 +155,33 @@ class Bucket:
             source.copyto(target)
 
 
+def in_forward_order(buckets: Iterable[Bucket]) -> list[Bucket]:
+    return sorted(buckets, key=lambda bucket: -bucket.depth)
+
+
 class Buckets:
     """Buckets are only added, so that sharded optimizer state stays where it is, until `clear`."""
 
     def __init__(self, group: Group, name: str, bucket_bytes: int | None, sharded: bool) -> None:
         self.all: list[Bucket] = []
+        self.bytes = 0  # of them all
         self._group, self._name, self._bucket_bytes = group, name, bucket_bytes
         self.sharded = sharded
+        self._round_trip = 0 if group.one_host else job.current().round_trip
+        self.is_far = self._were_far = self._round_trip > _FAR_SECONDS
         self._placed: set[int] = set()
         self._made = 0
         self._memory: dict[tuple[int, str], NDArray] = {}
 
     @property
     def fit(self) -> bool:
-        return all(slot.fits for bucket in self.all for slot in bucket.slots)
+        fits = (slot.fits for bucket in self.all for slot in bucket.slots)
+        return self.is_far == self._were_far and all(fits)
+
+    def resume(self, was_far: bool) -> None:
+        """The layout decides the order of a sum. So a resumed run keeps that of the saved one,
+        unless the network has clearly changed."""
+        self.is_far = self._round_trip > _FAR_SECONDS * (1 / 2 if was_far else 2)
 
     def memory(self) -> Iterator[tuple[Param, str, NDArray]]:
         for bucket in self.all:
@@ -174,7 +189,7 @@ class Buckets:
 
     def clear(self) -> None:
         self._memory.update({(param.key, kind): array for param, kind, array in self.memory()})
-        self.all, self._placed = [], set()
+        self.all, self.bytes, self._placed = [], 0, set()
 
     def place(self, params: Sequence[Param], compression: Compression) -> list[Bucket]:
         """Makes buckets for those of `params`, given in backward order, that have no slot."""
@@ -186,8 +201,7 @@ class Buckets:
         sizes = [byte_size(param.grads()[0]) for param in new]
         if not new:
             return []
-        most = self._bucket_bytes or devices.sizes(new[0].arrays()[0].context).bucket
-        large = max(most // 8, _ALWAYS_SHARED_BYTES)
+        most, large = self._limits(new[0].arrays()[0].context, sum(sizes))
         # The order of a sum depends on the place in the bucket. Copies of a parameter that are
         # summed in different groups stay bit-identical only in buckets that are laid out alike.
         kinds = [
@@ -208,5 +222,21 @@ class Buckets:
                 if old is not None and old.shape == array.shape:
                     old.copyto(array)
         self.all += added
+        self._were_far = self.is_far
+        self.bytes += sum(bucket.bytes for bucket in added)
+        depths = {param.key: depth for depth, param in enumerate(params)}
+        for bucket in self.all:
+            bucket.depth = max(depths.get(key, -1 - key) for key in bucket.keys)
         self._placed.update(param.key for param in new)
         return added
+
+    def _limits(self, context: mx.Context, total: int) -> tuple[int, int]:
+        """The most bytes of a bucket, and the least of a gradient that gets its own."""
+        usual = devices.sizes(context)
+        if self.is_far and not self._bucket_bytes:
+            # Horovod runs one sum at a time, and each leaves the link idle for a round trip. A few
+            # buckets are still better than one, since they overlap the passes.
+            most = min(max(total * 6 // 10, usual.bucket), usual.piece)
+            return most, most
+        most = self._bucket_bytes or usual.bucket
+        return most, max(most // 8, _ALWAYS_SHARED_BYTES)

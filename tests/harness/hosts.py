@@ -13,6 +13,7 @@ import uuid
 from pathlib import Path
 
 LOGIN = Path(__file__).with_name("login.sh")
+DELAY_LINE = Path(__file__).with_name("delay_line.py")
 
 
 class Unavailable(RuntimeError):
@@ -26,9 +27,10 @@ def _run(*command):
 class Hosts(contextlib.ExitStack):
     """All links and addresses are inside the new namespaces; the machine's own are untouched."""
 
-    def __init__(self, count=2, rate=None):
+    def __init__(self, count=2, rate=None, round_trip_ms=None):
+        """The round trip is that between the first host and any other."""
         super().__init__()
-        self._count, self._rate = count, rate
+        self._count, self._rate, self._round_trip_ms = count, rate, round_trip_ms
         self._prefix = f"kvhvd{uuid.uuid4().hex[:8]}"
         self._switch = f"{self._prefix}-switch"
         self.addresses = [f"10.77.0.{host + 1}" for host in range(count)]
@@ -104,6 +106,21 @@ class Hosts(contextlib.ExitStack):
             if self._rate:
                 limit = ("tbf", "rate", self._rate, "burst", "256kb", "latency", "50ms")
                 _run("tc", "-n", name, "qdisc", "add", "dev", "eth0", "root", *limit)
+        if self._round_trip_ms:
+            self._delay_first_link()
+
+    def _delay_first_link(self):
+        on_switch = "ip", "-n", self._switch
+        _run(*on_switch, "link", "add", "bridge1", "up", "type", "bridge")
+        _run(*on_switch, "link", "set", "port0", "master", "bridge1")
+        for tap, bridge in ("near", "bridge1"), ("far", "bridge0"):
+            _run(*on_switch, "tuntap", "add", tap, "mode", "tap")
+            _run(*on_switch, "link", "set", tap, "master", bridge, "up")
+        script = sys.executable, DELAY_LINE, "near", "far", str(self._round_trip_ms / 2)
+        command = "ip", "netns", "exec", self._switch, *script
+        line = self.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+        self.callback(line.kill)
+        line.stdout.readline()
 
     def _add_namespace(self, name):
         _run("ip", "netns", "add", name)

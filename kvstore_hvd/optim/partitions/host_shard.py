@@ -15,7 +15,7 @@ from kvstore_hvd.optim.rules.fused import FusedRule
 from kvstore_hvd.optim.state import OptimizerState, State, arrays_of, map_state
 from kvstore_hvd.params.param import Param
 from kvstore_hvd.process import log
-from kvstore_hvd.reduce.buckets import Bucket
+from kvstore_hvd.reduce.buckets import Bucket, in_forward_order
 from kvstore_hvd.reduce.host_gradients import HostGradients
 
 
@@ -45,7 +45,9 @@ class HostShard(Replicated):
             return super()._make_tasks(rule, params)
         team, wanted = self._gradients.host.team, {param.key for param in params}
         tasks, together = [], []
-        for bucket, pieces in self._pieces(rule, params):
+        found = dict(self._pieces(rule, params))
+        for bucket in found if self._one_host else in_forward_order(found):
+            pieces = found[bucket]
             whole = len(pieces) == len(wanted.intersection(bucket.keys))
             if not (whole and bucket in self._gradients.buckets):
                 tasks.append(Task(Pass(pieces, team)))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from kvstore_hvd.reduce.buckets import Bucket
 from kvstore_hvd.reduce.reducers.base import Reducer
+from kvstore_hvd.reduce.sending import Sending
 
 
 class Allreduce(Reducer[Bucket]):
@@ -14,6 +15,7 @@ class Allreduce(Reducer[Bucket]):
     starts_early = True
 
     def start(self, buckets: Sequence[Bucket]) -> None:
+        sending = Sending(self._group, len(buckets))
         for index, bucket in enumerate(buckets):
             flat = bucket.pack()
             # Dividing first keeps a sum of float16 from overflowing. But a threshold applies to
@@ -21,7 +23,8 @@ class Allreduce(Reducer[Bucket]):
             divides_last = bucket.compression.has_threshold
             if self._average and not divides_last:
                 flat /= self._group.size
-            bucket.encoded_sum.start(priority=-index)
+            with sending.turn(bucket, flat):
+                bucket.encoded_sum.start(priority=-index)
             if self._average and divides_last:
                 flat /= self._group.size
             bucket.unpack()

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.native import clock
 from kvstore_hvd.native.passes import Pass, Piece, Sum
-from kvstore_hvd.reduce.buckets import Bucket
+from kvstore_hvd.reduce.buckets import Bucket, in_forward_order
 from kvstore_hvd.reduce.host_gradients import HostGradients
 from kvstore_hvd.reduce.reducers.base import Reducer
+from kvstore_hvd.reduce.sending import Sending
 
 
 class SharedMemory(Reducer[Bucket]):
@@ -42,12 +43,15 @@ class SharedMemory(Reducer[Bucket]):
         self._unfinished += buckets
         if self._group.one_host:
             return
+        leaders = self._shared.leaders
+        sending = leaders and Sending(leaders, len(buckets))
         for index, bucket in enumerate(buckets):
             self._pass([bucket]).sum(self._inward)
-            if self._shared.leaders:
+            if leaders and sending:
                 flat, is_last = bucket.pack(), bucket is buckets[-1]
                 span = clock.Span("hosts", "sum", flat, clock.SUMS) if is_last else None
-                self._shared.leaders.allreduce(flat, bucket.name, priority=-index)
+                with sending.turn(bucket, flat):
+                    leaders.allreduce(flat, bucket.name, priority=-index)
                 if span:
                     span.end(flat)
                 bucket.unpack()
@@ -65,7 +69,7 @@ class SharedMemory(Reducer[Bucket]):
         if buckets and self._group.one_host:
             self._pass(buckets).sum(self._last)
             return
-        for bucket in buckets:  # one is passed on while the next still travels
+        for bucket in in_forward_order(buckets):  # one is passed on while the next still travels
             self._pass([bucket]).sum(self._last)
 
     def _pass(self, buckets: Sequence[Bucket]) -> Pass:
