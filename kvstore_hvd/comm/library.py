@@ -19,8 +19,12 @@ _imported_by_script = False
 
 @functools.cache
 def horovod() -> ModuleType:
+    # Horovod would load its library into the global scope, and MXNet's with it. A library that the
+    # script loads later, such as Pillow's, would then get MXNet's version of libjpeg, and fail.
+    reason = "Keeps the symbols of MXNet's library from replacing those of others."
     try:
-        import horovod.mxnet as hvd
+        with hooks.assigned(ctypes, "RTLD_GLOBAL", ctypes.RTLD_LOCAL, reason):
+            import horovod.mxnet as hvd
     except Exception as error:  # a bad build raises ImportError, OSError or Horovod's own class
         raise ImportError(
             f"The Horovod store needs Horovod with its MXNet extension ({error}). {_REMEDY}"

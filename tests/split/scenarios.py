@@ -7,6 +7,7 @@ Each prints a line with its numbers, and how many of its calls were split. Its m
 import collections
 import concurrent.futures
 import dataclasses
+import io
 import json
 import sys
 import traceback
@@ -348,6 +349,17 @@ def the_estimator():
     estimator.fit(loader, loader, epochs=2)
     metrics = *estimator.train_metrics, *estimator.val_metrics
     return [*weights(net), [metric.get()[1] for metric in metrics]]
+
+
+@scenario()
+def pictures_from_pillow():
+    """MXNet's library holds another version of libjpeg, which must not replace Pillow's."""
+    from PIL import Image
+
+    net, file = mlp(), io.BytesIO()
+    Image.fromarray(np.arange(32, dtype="uint8").reshape(8, 4)).save(file, "JPEG")
+    pixels = xp.array(np.asarray(Image.open(file), "float32") / 32)
+    return train(net, sizes=[8] * 2, loss_of=lambda x: (net(x + pixels) ** 2).mean())
 
 
 # What runs whole
