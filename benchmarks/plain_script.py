@@ -1,5 +1,5 @@
 """A one-process training script that knows nothing of the plugin: `plain_script.py FRONT_END
-BATCH`.
+BATCH PIXELS`.
 
 It prints the time after each step, for which it waits, as a script that logs its loss does.
 """
@@ -11,9 +11,9 @@ import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon
 
-front_end, size = sys.argv[1], int(sys.argv[2])
+front_end, (size, pixels) = sys.argv[1], map(int, sys.argv[2:])
 np.random.seed(0)
-images = mx.nd.array(np.random.normal(size=(size, 3, 128, 128)))
+images = mx.nd.array(np.random.normal(size=(size, 3, pixels, pixels)))
 labels = mx.nd.array(np.random.randint(1000, size=size))
 net, settings = gluon.model_zoo.vision.resnet18_v1(), {"learning_rate": 0.01, "momentum": 0.9}
 

@@ -12,7 +12,9 @@ import psutil
 from harness.launch import PATH, launcher
 
 SCRIPT = Path(__file__).with_name("plain_script.py")
+LOADER_SCRIPT = Path(__file__).with_name("loader_script.py")
 SPLIT = "--split on 2 ranks"
+EQUAL, BALANCED = "equal shares", "balanced"
 ONE_PROCESS = "one process, one core", "one process, 2 threads"
 WARM_UP, TURN = 10, 3  # steps; the first trials of --split fall into the warm-up
 
@@ -54,14 +56,45 @@ def race_scripts(rounds):
     }
     for front_end in ("Gluon", "Module"):
         with contextlib.ExitStack() as stack:
-            scripts, turns = {}, {name: [] for name in contenders}
+            scripts = {}
             for name, (command, env) in contenders.items():
-                scripts[name] = stack.enter_context(Script([*command, SCRIPT, front_end, 32], env))
+                script = Script([*command, SCRIPT, front_end, 32, 128], env)
+                scripts[name] = stack.enter_context(script)
                 scripts[name].steps(WARM_UP if name == SPLIT else 1)
-            for number in range(rounds):
-                for name in list(scripts)[:: -1 if number % 2 else 1]:
-                    turns[name].append(float(np.median(scripts[name].steps(TURN))))
-        for name, times in turns.items():
-            low, median, high = np.percentile(times, [25, 50, 75])
-            case = {"measure": "step", "workload": front_end, "optimizer": "sgd", "contender": name}
-            yield {**case, "ms": median, "spread": (high - low) / median, "turns": times}
+            yield from _take_turns(front_end, scripts, rounds, TURN)
+
+
+def race_uneven(rounds, batch=32, pixels=96):
+    """Each rank has one core, and the second shares its own with a busy process."""
+    first, second = (("taskset", "--cpu-list", n) for n in sorted(os.sched_getaffinity(0))[:2])
+    splitting = "kvstore-hvd", "run", "--split"
+    programs = {
+        "--split": {
+            EQUAL: [*splitting, SCRIPT, "Gluon", batch, pixels],
+            BALANCED: [*splitting, "--balance", SCRIPT, "Gluon", batch, pixels],
+        },
+        "DistributedLoader": {
+            EQUAL: [sys.executable, LOADER_SCRIPT, batch, pixels],
+            BALANCED: [sys.executable, LOADER_SCRIPT, batch, pixels, "balance"],
+        },
+    }
+    for workload, contenders in programs.items():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(Script([*second, sys.executable, "-c", "while True: pass"], {}))
+            scripts = {}
+            for name, program in contenders.items():
+                ranks = *first, *program, ":", "-np", 1, *second, *program
+                scripts[name] = stack.enter_context(Script([*launcher(1, "mpirun"), *ranks], {}))
+                scripts[name].steps(WARM_UP if name == BALANCED else 1)
+            yield from _take_turns(workload, scripts, rounds, 1)
+
+
+def _take_turns(workload, scripts, rounds, steps):
+    turns = {name: [] for name in scripts}
+    for number in range(rounds):
+        for name in list(scripts)[:: -1 if number % 2 else 1]:
+            turns[name].append(float(np.median(scripts[name].steps(steps))))
+    for name, times in turns.items():
+        low, median, high = np.percentile(times, [25, 50, 75])
+        case = {"measure": "step", "workload": workload, "optimizer": "sgd", "contender": name}
+        yield {**case, "ms": median, "spread": (high - low) / median, "turns": times}

@@ -36,6 +36,7 @@ def test_the_slow_rank_is_named_and_the_trace_has_all_ranks(tmp_path, way, optim
     output = launch(way.ranks, "-c", JOB, optimizer, env=env).check()
     assert re.findall(r"^ +(\d) +10 ", output, re.MULTILINE) == [*map(str, range(way.ranks))]
     assert "The others waited for rank 1," in output
+    assert "--balance" in output
     bars = [bar for bar in json.loads(file.read_text())["traceEvents"] if bar["ph"] == "X"]
     for rank in range(way.ranks):
         own = [bar for bar in bars if bar["pid"] == rank + 1]

@@ -38,6 +38,9 @@ def main() -> None:
     runner.add_argument(
         "--split", action="store_true", help="distribute a script that was written for one process"
     )
+    runner.add_argument(
+        "--balance", action="store_true", help="with --split, give faster ranks more of each batch"
+    )
     runner.add_argument("script")
     runner.add_argument("arguments", nargs=argparse.REMAINDER)
 
@@ -61,7 +64,7 @@ def main() -> None:
         # argparse drops a "--" that follows the script's name, but it is the script's.
         start = len(sys.argv) - len(args.arguments)
         start -= sys.argv[start - 1] == "--"
-        run.run(args.script, sys.argv[start:], args.replace, args.split)
+        run.run(args.script, sys.argv[start:], args.replace, args.split, args.balance)
 
 
 def _launch(words: list[str]) -> int:

@@ -13,12 +13,21 @@ import psutil
 
 from kvstore_hvd.cli.replacing import means_split
 
+BALANCE_NEEDS_SPLIT = (
+    "--balance needs --split. In a script that uses the store, write "
+    "DistributedLoader(batches, kv, balance=True) in its place."
+)
 
-def run(script: str, arguments: list[str], replaced: list[str], splits: bool) -> None:
+
+def run(
+    script: str, arguments: list[str], replaced: list[str], splits: bool, balance: bool
+) -> None:
     if not os.path.isfile(script):
         sys.exit(f"kvstore-hvd run: there is no file {script!r}. Give the path of a Python script.")
     if means_split(script, replaced):
         splits, replaced = True, []
+    if balance and not splits:
+        sys.exit(f"kvstore-hvd run: {BALANCE_NEEDS_SPLIT}")
 
     if splits and (variables := hash_variables()):
         # Python reads the variable only as it starts.
@@ -35,7 +44,7 @@ def run(script: str, arguments: list[str], replaced: list[str], splits: bool) ->
         except ValueError as error:
             sys.exit(f"kvstore-hvd run: {error}")
     if splits:
-        importlib.import_module("kvstore_hvd.split").start()
+        importlib.import_module("kvstore_hvd.split").start(balance)
     elif replaced and registry.job_size() > 1:
         toolkits.watch_imports()
     sys.argv = [script, *arguments]

@@ -20,7 +20,7 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import job, mxcompat
 from kvstore_hvd.comm import handshake
-from kvstore_hvd.data_parallel import facts, join, weights
+from kvstore_hvd.data_parallel import balancer, facts, join, weights
 from kvstore_hvd.data_parallel.gradients import GradientState
 from kvstore_hvd.data_parallel.replica import Replica
 from kvstore_hvd.native import clock
@@ -150,6 +150,8 @@ class _Step:
         if self._goal is Goal.SCRIPTS_UPDATE:
             replica.update.expose()
         gradients.begin_step()
+        if balancer.awaiting_step:
+            balancer.before_sum([one.array for p in replica.params for one in p.state.gradients])
         state = gradients.state()
         self._scatters = self._may_scatter()
         is_steady = state is GradientState.NEW and gradients.is_connected

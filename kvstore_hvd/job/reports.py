@@ -81,6 +81,9 @@ def format_table(rows: Sequence[Row], elapsed: float) -> str:
     lost = (sum(held_up) - len(rows) * held_up[slowest]) / max(len(rows) - 1, 1)
     if lost > _NOTICEABLE * elapsed:
         lines.append(f"The others waited for rank {slowest}, {lost:.1f} s each on average.")
+        lines.append(
+            "If it is slower, --balance or DistributedLoader(balance=True) gives it fewer samples."
+        )
     else:
         lines.append("No rank held up the others.")
     return "\n".join(lines)

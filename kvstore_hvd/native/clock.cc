@@ -1,6 +1,7 @@
 #include "clock.h"
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -16,7 +17,7 @@ struct Event {
 // Never destroyed, since the engine's threads may outlast the process's exit handlers.
 struct Books {
   std::mutex lock;
-  double seconds[kAccounts] = {};
+  double seconds[kAccounts] = {}, stalled = 0;
   std::vector<Event> events;
   size_t most_events = 0;
 }& books = *new Books;
@@ -33,29 +34,36 @@ struct Span {
   }
 };
 
-struct Mark {
-  std::shared_ptr<Span> span;
-  int edge;
-};
-
 // On a spare thread, so that the time is not that of the operator which runs next.
-int mark(const std::shared_ptr<Span>& span, int edge, Handle array) {
-  if (!array) return span->times[edge] = now(), 0;
+template <typename Note>
+int when_ready(Handle array, Note note) {
+  if (!array) return note(), 0;
   const int cpu[] = {1, 0}, prioritized = 3;
-  return engine.push(
-      [](void*, void* own) {
-        const Mark& mark = *static_cast<Mark*>(own);
-        mark.span->times[mark.edge] = now();
-      },
-      new Mark{span, edge}, [](void* own) { delete static_cast<Mark*>(own); }, cpu, &array, 1,
-      nullptr, 0, &prioritized, 0, "kvstore_hvd_mark");
+  return engine.push([](void*, void* own) { (*static_cast<Note*>(own))(); }, new Note(note),
+                     [](void* own) { delete static_cast<Note*>(own); }, cpu, &array, 1, nullptr, 0,
+                     &prioritized, 0, "kvstore_hvd_mark");
 }
+
+int mark(const std::shared_ptr<Span>& span, int edge, Handle array) {
+  return when_ready(array, [span, edge] { span->times[edge] = now(); });
+}
+
+// Mirrored in clock.py.
+struct Moment {
+  double time = NAN, stalled = NAN;
+};
+using Stamp = std::shared_ptr<Moment>;
 
 }  // namespace
 
 void charge(Account account, double seconds) {
   const std::lock_guard<std::mutex> guard(books.lock);
   books.seconds[account] += seconds;
+}
+
+void note_stall(double seconds) {
+  const std::lock_guard<std::mutex> guard(books.lock);
+  books.stalled += seconds;
 }
 
 void trace(int label, double begin, double end) {
@@ -74,6 +82,22 @@ extern "C" int kvstore_hvd_end(void* handle, Handle array) {
   const std::unique_ptr<std::shared_ptr<Span>> span(static_cast<std::shared_ptr<Span>*>(handle));
   return mark(*span, 1, array);
 }
+
+extern "C" int kvstore_hvd_stamp(Handle array, void** handle) {
+  const Stamp stamp = std::make_shared<Moment>();
+  *handle = new Stamp(stamp);
+  return when_ready(array, [stamp] {
+    const std::lock_guard<std::mutex> guard(books.lock);
+    *stamp = {now(), books.stalled};
+  });
+}
+
+extern "C" void kvstore_hvd_read_stamp(void* handle, Moment* moment) {
+  const std::lock_guard<std::mutex> guard(books.lock);
+  *moment = **static_cast<Stamp*>(handle);
+}
+
+extern "C" void kvstore_hvd_drop_stamp(void* handle) { delete static_cast<Stamp*>(handle); }
 
 extern "C" void kvstore_hvd_charge(int account, double begin, double end) {
   charge(Account(account), end - begin);

@@ -14,5 +14,8 @@ inline double now() {
 
 void charge(Account account, double seconds);
 
+// An operator has held up the engine for so long, to meet the other ranks.
+void note_stall(double seconds);
+
 // Keeps an event for the trace, if there is one. The first labels are those of the accounts.
 void trace(int label, double begin, double end);

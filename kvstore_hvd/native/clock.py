@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
+import itertools
+import threading
 import time
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -57,8 +61,46 @@ class Span:
         check_call(library().kvstore_hvd_end(self._span, handle(ready)))
 
 
+class Moment(NamedTuple):
+    """Both are NaN for one that has not come."""
+
+    time: float
+    stalled: float  # all the seconds so far in which operators have waited for other ranks
+
+
+class Stamp:
+    """Notes the moment at which an array is ready. None stands for the present moment."""
+
+    def __init__(self, ready: NDArray | None) -> None:
+        self._stamp = ctypes.c_void_p()
+        check_call(library().kvstore_hvd_stamp(handle(ready), ctypes.byref(self._stamp)))
+        weakref.finalize(self, library().kvstore_hvd_drop_stamp, self._stamp).atexit = False
+
+    def read(self) -> Moment:
+        moment = (ctypes.c_double * 2)()
+        library().kvstore_hvd_read_stamp(self._stamp, moment)
+        return Moment(*moment)
+
+
+class _Thread(threading.local):
+    """Each thread's latest waits for other ranks, the newest first."""
+
+    def __init__(self) -> None:
+        self.waits: collections.deque[tuple[float, float]] = collections.deque(maxlen=1024)
+
+
+_thread = _Thread()
+
+
 def note_wait(since: float) -> None:
-    library().kvstore_hvd_charge(WAITING, ctypes.c_double(since), ctypes.c_double(time.monotonic()))
+    end = time.monotonic()
+    _thread.waits.appendleft((since, end))
+    library().kvstore_hvd_charge(WAITING, ctypes.c_double(since), ctypes.c_double(end))
+
+
+def waits_since(moment: float) -> list[tuple[float, float]]:
+    """When each of this thread's began and ended."""
+    return list(itertools.takewhile(lambda wait: wait[0] >= moment, _thread.waits))
 
 
 def seconds() -> Seconds:

@@ -25,6 +25,16 @@ class Exchange {
 
   // Every rank gets the same bits, or else learns that the signatures differ.
   int sum(std::vector<double>& numbers, uint32_t signature) {
+    const double start = now();
+    const int outcome = meet_and_sum(numbers, signature);
+    note_stall(now() - start);
+    return outcome;
+  }
+
+ private:
+  static constexpr size_t kMostAtOnce = kPortion / 2;
+
+  int meet_and_sum(std::vector<double>& numbers, uint32_t signature) {
     const uint64_t number = ++begun_;
     if (!team_) return callback_(numbers.data(), numbers.size(), signature);
     try {
@@ -38,9 +48,6 @@ class Exchange {
     }
     return kSummed;
   }
-
- private:
-  static constexpr size_t kMostAtOnce = kPortion / 2;
 
   void sum_on_board(double* numbers, size_t count, uint64_t signature) const {
     std::vector<double> table(team_->size * count);

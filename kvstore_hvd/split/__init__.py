@@ -8,6 +8,7 @@ rank runs its own samples, and the ranks' outputs are joined. docs/split.md says
 from __future__ import annotations
 
 from kvstore_hvd import hooks, job
+from kvstore_hvd.data_parallel.balancer import Balancer
 from kvstore_hvd.options import Options
 from kvstore_hvd.process import launcher
 from kvstore_hvd.split import (
@@ -23,7 +24,7 @@ from kvstore_hvd.split import (
 
 
 @hooks.listed_as("under --split")
-def start() -> None:
+def start(balance: bool = False) -> None:
     """For each rank to call before the script runs. One rank alone has nothing to divide."""
     one_process.replace_stores()
     if not launcher.is_rank():
@@ -38,6 +39,7 @@ def start() -> None:
     effects.install(group)
     seeds.install(group)
     batch_norm.install(group)
-    models.install(group)
-    loading.install(group)
+    balancer = Balancer(group, group.rank, group.size, balance)
+    models.install(group, balancer)
+    loading.install(group, balancer)
     lockstep.begin()

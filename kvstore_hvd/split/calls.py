@@ -18,7 +18,7 @@ import mxnet as mx
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.plans.layout import even_spans
+from kvstore_hvd.data_parallel.balancer import Balancer
 from kvstore_hvd.split import agreement, layout, trial
 from kvstore_hvd.split.call import Call, Results
 from kvstore_hvd.split.exchange import Division
@@ -55,8 +55,11 @@ class _Kind:
 class Splitter:
     """Splits the calls of one block or graph."""
 
-    def __init__(self, group: Group, gradients: Gradients, noise: Noise) -> None:
+    def __init__(
+        self, group: Group, gradients: Gradients, noise: Noise, balancer: Balancer
+    ) -> None:
         self._group, self._gradients, self._noise = group, gradients, noise
+        self._balancer = balancer
         self._kinds: dict[Hashable, _Kind] = collections.defaultdict(_Kind)
         self._axes: dict[Hashable, Axes] = {}  # the latest that have held, by the call's structure
         self._calls = self._new_trials = 0
@@ -94,7 +97,7 @@ class Splitter:
             return Whole.FOR_NOW
 
         plan = kind.plans.get((candidates[0], samples))
-        if plan and not plan.is_due():
+        if plan and not plan.is_due(self._balancer.spans(samples)):
             return plan
         # A block may well fail on a part of one sample. Such a batch is cheap, so that is no news.
         is_tiny = samples < 2 * size if known else any(n < size for n in call.shapes[0][:1])
@@ -108,7 +111,7 @@ class Splitter:
 
         self._compare_ranks(call, call.weights)
         candidates = list(dict.fromkeys([*candidates, *layout.candidates(call.shapes, size)]))
-        verdict = trial.examine(self._group, call, candidates)
+        verdict = trial.examine(self._group, call, candidates, self._balancer.spans)
         if isinstance(verdict, Plan):
             return self._adopt(call, kind, verdict, plan)
         tally.note_reason(call, verdict)
@@ -146,6 +149,7 @@ class Splitter:
         facts: dict[str, Any] = {
             "the shapes of its inputs": call.shapes,
             "the number of the call": self._calls,
+            "--balance": self._balancer.is_on,
         }
         agreement.meet(self._group, f"a call of {call.name}", weights=len(weights), **facts)
         arrays = [*call.inputs, *(array for array in weights if array.stype == "default")]
@@ -158,8 +162,7 @@ class Splitter:
         group, weights = self._group, call.weights
         turn = self._calls % len(weights)
         self._compare_ranks(call, weights[turn : turn + 1])
-        samples = layout.count_samples(call.shapes, plan.axes) or 0
-        division = Division(group, even_spans(samples, group.size))
+        division = Division(group, plan.spans)
         inputs = list(map(division.take, call.inputs, plan.axes, call.needs_gradients))
         with mxcompat.untracked():
             before = [(weights[number], weights[number].copy()) for number in plan.written]
@@ -173,6 +176,7 @@ class Splitter:
             raise
         plan.uses += 1
         tally.split += 1
+        self._balancer.count_batch()
         if mx.autograd.is_recording():
             self._gradients.note_split(call)
         parts = ((array, one) for array, one in zip(results.arrays, plan.layouts) if one)
@@ -183,7 +187,9 @@ class Splitter:
         trace, error, shapes = Trace(is_trial=False), None, None
         try:
             with self._noise.own(call.context) if plan.has_noise else contextlib.nullcontext():
+                self._balancer.start(call.weights)
                 results = call.run(inputs, trace)
+                self._balancer.stop(division.own, results.arrays)
             if len(results.arrays) == len(plan.layouts) and trace.operators <= plan.operators:
                 shapes = [
                     one.resized(array.shape, division.own, division.samples) if one else array.shape

@@ -33,6 +33,7 @@ from mxnet.gluon.data import DataLoader
 
 from kvstore_hvd import randomness
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.data_parallel.balancer import Balancer
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import generators, loaders
 from kvstore_hvd.plans.layout import Span, even_spans
@@ -46,28 +47,30 @@ _thread = threading.local()
 _has_state: weakref.WeakKeyDictionary[DataLoader, bool] = weakref.WeakKeyDictionary()
 
 
-def install(group: Group) -> None:
+def install(group: Group, balancer: Balancer) -> None:
     @wrap(DataLoader, "__iter__")
     def iterate(original: Method, loader: DataLoader) -> Iterator[object]:
         """Divides the samples of a loader without workers among the ranks."""
-        return original(loader) if loaders.has_workers(loader) else _batches(group, loader)
+        return (
+            original(loader) if loaders.has_workers(loader) else _batches(group, balancer, loader)
+        )
 
     def hook_gluonnlp(module: Any) -> None:
-        _hook_prefetcher(group, getattr(module, loaders.Prefetcher.__name__))
+        _hook_prefetcher(group, balancer, getattr(module, loaders.Prefetcher.__name__))
 
-    _hook_prefetcher(group, loaders.Prefetcher)
+    _hook_prefetcher(group, balancer, loaders.Prefetcher)
     wrapt.register_post_import_hook(hook_gluonnlp, "gluonnlp.data.dataloader")
     iterators.install(group)
 
 
-def _batches(group: Group, loader: DataLoader) -> Iterator[object]:
+def _batches(group: Group, balancer: Balancer, loader: DataLoader) -> Iterator[object]:
     dataset = loaders.dataset(loader)
     for own in loaders.batch_sampler(loader):
         indices = _agreed(group, list(own))
         if _has_state.get(loader):
-            samples = _samples(group, dataset, indices, ranks=1)
+            samples = _samples(group, dataset, indices, (0, 0 if group.rank else len(indices)))
         elif loader in _has_state or len(indices) < 2 or not _is_shared(dataset):
-            samples = _samples(group, dataset, indices, group.size)
+            samples = _samples(group, dataset, indices, balancer.spans(len(indices))[group.rank])
         else:
             samples = _samples_on_trial(group, loader, indices)
         with lockstep.alone():
@@ -90,12 +93,11 @@ def _is_shared(dataset: Any) -> bool:
 
 
 def _samples(
-    group: Group, dataset: Any, indices: Sequence[Any], ranks: int, threads: Pool | None = None
+    group: Group, dataset: Any, indices: Sequence[Any], span: Span, threads: Pool | None = None
 ) -> list[Any]:
-    """The first `ranks` ranks load them."""
+    """All of them, of which this rank loads the `span`."""
     if _is_shared(dataset):
-        start, stop = even_spans(len(indices), ranks)[group.rank] if group.rank < ranks else (0, 0)
-        load = functools.partial(_load, group.rank, dataset, indices[start:stop], threads)
+        load = functools.partial(_load, group.rank, dataset, indices[slice(*span)], threads)
         with randomness.for_loading(group.rank):
             own = parcels.pack(load)
         return _opened(group.gather_objects(own), dataset, indices)
@@ -154,7 +156,7 @@ def _load(rank: int, dataset: Any, indices: Sequence[Any], threads: Pool | None)
     return threads.map(in_thread, indices) if threads else [dataset[index] for index in indices]
 
 
-def _hook_prefetcher(group: Group, kind: type) -> None:
+def _hook_prefetcher(group: Group, balancer: Balancer, kind: type) -> None:
     @wrap(kind, "__init__")
     def construct(
         original: Method,
@@ -172,7 +174,7 @@ def _hook_prefetcher(group: Group, kind: type) -> None:
         # change the order in which it and the script draw their numbers.
         if "prefetch" in kwargs and loaders.draws_once(batch_sampler):
             kwargs["prefetch"] *= group.size
-        original(self, _SharedPool(group, pool), batchify, batch_sampler, *args, **kwargs)
+        original(self, _SharedPool(group, balancer, pool), batchify, batch_sampler, *args, **kwargs)
 
 
 class _Result(NamedTuple):
@@ -187,8 +189,8 @@ class _Result(NamedTuple):
 class _SharedPool:
     """Stands in for a loader's pool during one pass."""
 
-    def __init__(self, group: Group, pool: Pool) -> None:
-        self._group, self._pool = group, pool
+    def __init__(self, group: Group, balancer: Balancer, pool: Pool) -> None:
+        self._group, self._balancer, self._pool = group, balancer, pool
         self._seeds, self._pass, self._batches = randomness.digests(), next(_passes), 0
         self.terminate = pool.terminate
 
@@ -209,7 +211,8 @@ class _SharedPool:
         if load is loaders.load_in_thread and lockstep.in_step():
             indices, batchify, dataset = arguments
             agreement.meet(self._group, "loading a DataLoader's batch")
-            samples = _samples(self._group, dataset, indices, self._group.size, self._pool)
+            span = self._balancer.spans(len(indices))[self._group.rank]
+            samples = _samples(self._group, dataset, indices, span, self._pool)
             with lockstep.alone():
                 return batchify(samples)
         with lockstep.alone():

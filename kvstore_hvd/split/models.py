@@ -6,6 +6,7 @@ import functools
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.data_parallel.balancer import Balancer
 from kvstore_hvd.events import job_ending
 from kvstore_hvd.options import Options
 from kvstore_hvd.split import operators
@@ -17,10 +18,10 @@ from kvstore_hvd.split.noise import Noise
 from kvstore_hvd.split.tally import tally
 
 
-def install(group: Group) -> None:
+def install(group: Group, balancer: Balancer) -> None:
     """A collective call."""
     gradients = Gradients(group, Options.read({}).shared_memory)
-    new_splitter = functools.partial(Splitter, group, gradients, Noise(group.rank))
+    new_splitter = functools.partial(Splitter, group, gradients, Noise(group.rank), balancer)
     operators.install()
     gradients.install()
     Blocks(new_splitter).install()

@@ -10,14 +10,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import mxnet as mx
 import numpy as np
 
 from kvstore_hvd import devices, mxcompat
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.plans.layout import even_spans
+from kvstore_hvd.plans.layout import Span, even_spans
 from kvstore_hvd.split import batch_norm, layout, sandbox
 from kvstore_hvd.split.call import Call
 from kvstore_hvd.split.exchange import Division
@@ -38,12 +38,16 @@ class Plan:
     operators: set[Hashable]  # those that the trial has seen
     has_noise: bool
     written: list[int]  # the weights, by their places, that a forward pass writes into
+    spans: Sequence[Span]  # each rank's samples
+    wanted: Sequence[Span]  # those that were asked for, which differ if they have failed
     uses: int = 0
     is_doubted: bool = False  # since a call has left it
 
-    def is_due(self) -> bool:
+    def is_due(self, wanted: Sequence[Span]) -> bool:
         """Whether it needs another trial before its next use."""
-        return self.is_doubted or self.uses in _REPEATS or not self.uses % _REPEATS[-1]
+        if self.is_doubted or wanted != self.wanted:
+            return True
+        return self.uses in _REPEATS or not self.uses % _REPEATS[-1]
 
 
 class Refusal(NamedTuple):
@@ -57,8 +61,11 @@ class Refusal(NamedTuple):
 _MIXES = "what it computes for a sample depends on the other samples, or on their number"
 
 
-def examine(group: Group, call: Call, candidates: Sequence[Axes]) -> Plan | Refusal:
-    """A collective call. If no candidate holds, the reason is the first one's."""
+def examine(
+    group: Group, call: Call, candidates: Sequence[Axes], divide: Callable[[int], Sequence[Span]]
+) -> Plan | Refusal:
+    """A collective call. If no candidate holds, the reason is the first one's. A call that fails
+    on the parts that `divide` gives may still work on even ones."""
     with sandbox.opened(call) as opened:
         trial = _Trial(group, call, opened)
         refusals = []
@@ -67,10 +74,14 @@ def examine(group: Group, call: Call, candidates: Sequence[Axes]) -> Plan | Refu
         except _RefusedError as error:
             return error.refusal
         for axes in candidates:
-            try:
-                return trial.run_part(axes)
-            except _RefusedError as error:
-                refusals.append(error.refusal)
+            samples = layout.count_samples(call.shapes, axes) or 0
+            wanted, even = divide(samples), even_spans(samples, group.size)
+            for spans in [even] if wanted == even else [wanted, even]:
+                try:
+                    return trial.run_part(axes, spans, wanted)
+                except _RefusedError as error:
+                    refusal = error.refusal
+            refusals.append(refusal)
     return refusals[0]
 
 
@@ -102,10 +113,9 @@ class _Trial:
         if self._has_batch_norm and not batch_norm.covers(self._call.context):
             raise _RefusedError(Refusal("its BatchNorm cannot cover all ranks on this device"))
 
-    def run_part(self, axes: Axes) -> Plan:
-        samples = layout.count_samples(self._call.shapes, axes) or 0
-        division = Division(self._group, even_spans(samples, self._group.size))
-        if self._call.has_list_of(samples):
+    def run_part(self, axes: Axes, spans: Sequence[Span], wanted: Sequence[Span]) -> Plan:
+        division = Division(self._group, spans)
+        if self._call.has_list_of(division.samples):
             raise _RefusedError(Refusal("it takes a list or a NumPy array that may go by sample"))
         with mxcompat.untracked():
             inputs = [
@@ -121,7 +131,8 @@ class _Trial:
         layouts = self._find_layouts(part, division)
         if self._gradients is not None:
             self._compare_gradients(part, axes, layouts, division)
-        return Plan(axes, layouts, part.trace.operators, part.trace.has_noise, list(part.written))
+        operators, has_noise = part.trace.operators, part.trace.has_noise
+        return Plan(axes, layouts, operators, has_noise, list(part.written), spans, wanted)
 
     def _run(self, inputs: list[Any], failure: str) -> Run:
         refusal = None

@@ -35,13 +35,13 @@ def alone(tmp_path, script, *arguments, **options):
     return _run(tmp_path / "alone", [sys.executable], script, arguments, **options)
 
 
-def split(tmp_path, script, *arguments, ranks=3, by="mpirun", **options):
+def split(tmp_path, script, *arguments, ranks=3, by="mpirun", flags=(), **options):
     """`by` is "launch", or a controller of harness.launch, which starts sooner."""
     if by == "launch":
         command = ["kvstore-hvd", "launch", "--split", "-np", ranks, "-H", f"localhost:{ranks}"]
     else:
         command = [*launch.launcher(ranks, by), "kvstore-hvd", "run", "--split"]
-    return _run(tmp_path / f"split-{by}-{ranks}", command, script, arguments, **options)
+    return _run(tmp_path / f"split-{by}-{ranks}", [*command, *flags], script, arguments, **options)
 
 
 def assert_same_text(got, expected, rtol=1e-4, atol=1e-5):

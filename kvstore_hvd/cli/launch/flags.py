@@ -21,11 +21,12 @@ from horovod.runner.util import network, remote
 
 from kvstore_hvd import hooks
 from kvstore_hvd.cli.launch import hosts
+from kvstore_hvd.cli.run import BALANCE_NEEDS_SPLIT
 
 _DISCOVERY_SECONDS = 60
 _OWN = argparse.ArgumentParser(
     "kvstore-hvd launch",
-    "%(prog)s -np N [--split] [--restarts K] [horovodrun's flags] script.py [ARGUMENT ...]",
+    "%(prog)s -np N [--split [--balance]] [--restarts K] [horovodrun's flags] script.py [ARG ...]",
     "Runs horovodrun, passes signals on to the ranks, and leaves no process behind.",
     "-np N gives the number of ranks, and -H HOST:SLOTS,... their hosts. These are flags of "
     "horovodrun, and `horovodrun --help` lists the others.",
@@ -35,6 +36,9 @@ _OWN = argparse.ArgumentParser(
 _OWN.add_argument("--help", action="help", help="show this message")
 _OWN.add_argument(
     "--split", action="store_true", help="distribute a script that was written for one process"
+)
+_OWN.add_argument(
+    "--balance", action="store_true", help="with --split, give faster ranks more of each batch"
 )
 _OWN.add_argument(
     "--restarts", type=int, default=0, metavar="K", help="start a failed job again, up to K times"
@@ -74,7 +78,9 @@ class CommandLine(NamedTuple):
             sys.exit("kvstore-hvd launch: --restarts must not be negative.")
         command = _runnable(list(words[start:]))
         if own.split:
-            command = _splitting(command)
+            command = _splitting(command, own.balance)
+        elif own.balance:
+            sys.exit(f"kvstore-hvd launch: {BALANCE_NEEDS_SPLIT}")
         return cls(own.restarts, flags, settings, command, own.split)
 
     def hosts_now(self) -> dict[str, int]:
@@ -162,7 +168,7 @@ def _runnable(command: list[str]) -> list[str]:
     return command
 
 
-def _splitting(command: list[str]) -> list[str]:
+def _splitting(command: list[str], balance: bool) -> list[str]:
     """The same Python script, under `run --split`."""
     python, *rest = command
     options = list(itertools.takewhile(lambda word: word.startswith("-"), rest))
@@ -179,4 +185,5 @@ def _splitting(command: list[str]) -> list[str]:
             "a shell script, leave --split out here, and write `kvstore-hvd run --split train.py` "
             "in place of `python train.py`."
         )
-    return [python, *options, "-m", "kvstore_hvd", "run", "--split", *script]
+    flags = ["--split", "--balance"] if balance else ["--split"]
+    return [python, *options, "-m", "kvstore_hvd", "run", *flags, *script]

@@ -17,8 +17,9 @@ import numpy as np
 from kvstore_hvd import messages, mxcompat
 from kvstore_hvd.arrays import empty_like
 from kvstore_hvd.comm import blocking, handshake
+from kvstore_hvd.data_parallel.balancer import Balancer
 from kvstore_hvd.mxcompat import loaders, pickling
-from kvstore_hvd.plans.layout import Span, even_spans
+from kvstore_hvd.plans.layout import Span
 from kvstore_hvd.randomness.draw_log import GENERATORS
 from kvstore_hvd.store import Horovod, internals
 from kvstore_hvd.training.loader import parts
@@ -44,13 +45,14 @@ class Delivery(NamedTuple):
 class Feed:
     """All ranks call its methods together. Of a plain DataLoader it reads only the indices."""
 
-    def __init__(self, store: Horovod, source: Any) -> None:
+    def __init__(self, store: Horovod, source: Any, balance: bool) -> None:
         self.length: int | None = None  # the first rank's, whose sampler may roll samples over
         self.is_behind = False  # whether a checkpoint has been loaded, and `catch_up` is due
         self._group, self._source = internals(store).model_group, source
-        self._rank, self._ranks = store.rank, store.num_workers
+        self._rank = store.rank
+        self.balancer = Balancer(self._group, store.rank, store.num_workers, balance)
         self.samples: int | None = None  # in a plain DataLoader's data set
-        self._facts: dict[str, object] = {}  # on which the ranks must agree
+        self._facts: dict[str, object] = {"balance": balance}  # on which the ranks must agree
         if loaders.is_plain(source):
             self._reader = Reader(loaders.batch_sampler(source), loaders.dataset(source))
             self.samples = len(loaders.dataset(source))
@@ -62,10 +64,6 @@ class Feed:
             self._reader = Reader(source, None)
         self._owners: list[int] = []  # for each rank of the model, the number of its part
         self._outgoing: list[bytes] = []
-
-    def shares(self, size: int) -> Sequence[Span]:
-        """Each rank's samples of a batch. The first rank's answer travels with that batch."""
-        return even_spans(size, self._ranks)
 
     def begin(self) -> None:
         def begin() -> int | None:
@@ -79,6 +77,8 @@ class Feed:
         while isinstance(found := self._ask("the next batch", self._read), Delivery):
             if self.samples is None and self._group.size > 1:
                 found = found._replace(content=self._scatter(found.content))
+            self.balancer.count_batch()
+            self.balancer.start()  # the wait for the other ranks is no part of a lap
             yield found
         self.length = found
 
@@ -151,9 +151,9 @@ class Feed:
         if (batch := self._reader.next()) is END:
             return self._reader.length()
         if self.samples is not None:
-            return Delivery(batch, self.shares(len(batch)), self._reader.checksum)
+            return Delivery(batch, self.balancer.spans(len(batch)), self._reader.checksum)
         size = parts.size_of(batch, self._source)
-        spans = self.shares(size)
+        spans = self.balancer.spans(size)
         if self._group.size > 1:
             cut = [pickling.dumps(parts.part_of(batch, self._source, size, one)) for one in spans]
             self._outgoing = [cut[owner] for owner in self._owners]

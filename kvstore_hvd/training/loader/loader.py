@@ -13,6 +13,7 @@ from mxnet.gluon.data import DataLoader, Dataset
 
 from kvstore_hvd import job, messages, randomness
 from kvstore_hvd.mxcompat import loaders
+from kvstore_hvd.plans.layout import even_spans
 from kvstore_hvd.store import Horovod
 from kvstore_hvd.training import loading, passes
 from kvstore_hvd.training.loader import empty, orders, parts
@@ -51,10 +52,13 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
 
     That is a DataLoader, a DataIter, or anything else that can be iterated again, over all the
     data. All ranks must take the batches together. `batch_size` is the number of samples in the
-    whole of the latest batch, which is what `Trainer.step` needs.
+    whole of the latest batch, which is what `Trainer.step` needs. With `balance`, a faster rank
+    gets a larger part.
     """
 
-    def __init__(self, batches: Iterable[Any], kvstore: Horovod | None = None) -> None:
+    def __init__(
+        self, batches: Iterable[Any], kvstore: Horovod | None = None, balance: bool = False
+    ) -> None:
         _check_source(batches)
         if not (kvstore is None or isinstance(kvstore, Horovod)):
             raise TypeError(f"kvstore must be the Horovod store or None, not {kvstore!r}.")
@@ -64,7 +68,7 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         self._by_indices = loaders.is_plain(batches)
         if self._by_indices:
             loaders.stop_reloading(self._source)
-        self._feed = Feed(store, self._source)
+        self._feed = Feed(store, self._source, bool(balance))
         in_sampler = loaders.batch_size(loaders.batch_sampler(batches))
         self.batch_size: int = getattr(batches, "batch_size", in_sampler)
         self._at = self._before = Place(has_ended=not is_data_iter(batches))
@@ -157,7 +161,7 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
                         f"A Module cannot be bound to a batch of {size} on {self._ranks} ranks, "
                         "since each needs a sample. Give the iterator all ranks' batch_size."
                     )
-                start, stop = self._feed.shares(size)[self._rank]
+                start, stop = even_spans(size, self._ranks)[self._rank]
                 one = parts.resized(one, stop - start)
             found.append(one)
         return found
@@ -183,6 +187,7 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
                 "DistributedLoader. Make the iterator after the load, and give a loop inside the "
                 "loop a loader of its own."
             )
+        self._feed.balancer.start()
         at, delivery = self._at, next(current, None)
         self._look = None
         if delivery and self._may_look:
@@ -190,6 +195,7 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         self._may_look = self._is_resumed = False
         self._receiving_thread = threading.get_ident()
         if not delivery:
+            self._feed.balancer.stop_at_step(0)
             if self._record:
                 self._record.end()
             self._at = at._replace(has_ended=True, epoch=at.epoch + (not at.has_ended))
@@ -201,7 +207,9 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         self._record.enter()
         self._record.batch = at.passes, at.taken
         self._record.drawn_directly += delivery.size
-        if self._is_empty(delivery):
+        start, stop = delivery.spans[self._rank]
+        self._feed.balancer.stop_at_step(stop - start)
+        if start == stop:
             empty.note(delivery.content, delivery.size)
         return delivery.content
 
