@@ -3,6 +3,7 @@
 // operators, and the two give the same bits.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -17,9 +18,9 @@ namespace {
 // Elements of a message whose temporaries fit in the first-level cache.
 constexpr int64_t kBlock = 2048;
 
-// Mirrored in codecs.py. A value's digit is the number of bounds that it exceeds.
-struct Alphabet {
-  int32_t base, digits;  // `digits` to a byte
+// Mirrored in codecs.py. plans/digits.py says what these mean, and how the messages are laid out.
+struct Digits {
+  int64_t base, rows, columns, planes;
   float bounds[2], levels[3], largest_residual;
 
   INLINE int digit(float value) const { return (value > bounds[0]) + (value > bounds[1]); }
@@ -27,9 +28,14 @@ struct Alphabet {
 
 // `state` is the bound on the sum for fp16, and the residual for a quantizer.
 struct Buffers {
-  void *flat, *state, *message;
-  int64_t length, ranks;
-  Alphabet alphabet;
+  void *flat, *state, *message, *sums;
+  int64_t length, parts, ranks;
+  Digits digits;
+};
+
+// What one call of a loop covers, of the `count` elements that it has in each part.
+struct Block {
+  int64_t part, start, size;
 };
 
 template <typename Target, typename Source>
@@ -51,7 +57,7 @@ struct Norm : Buffers {
 
   explicit Norm(const Buffers& buffers) : Buffers(buffers) {}
 
-  INLINE static void run(Norm own, int64_t, int64_t) {
+  INLINE static void run(Norm own, Block) {
     constexpr int kLanes = 256;
     Value squares[kLanes] = {};
     for (int64_t first = 0; first < own.length; first += kLanes) {
@@ -76,8 +82,8 @@ struct Fp16 {
     scale = std::exp2(kEncodes ? exponent : -exponent);
   }
 
-  INLINE static void run(Fp16 own, int64_t start, int64_t stop) {
-    for (int64_t i = start; i < stop; ++i) {
+  INLINE static void run(Fp16 own, Block block) {
+    for (int64_t i = block.start; i < block.start + block.size; ++i) {
       if constexpr (kEncodes) {
         own.message[i] = to_half(own.flat[i] * own.scale);
       } else {
@@ -95,122 +101,218 @@ struct Fp16 {
 struct AddHalves : Buffers {
   explicit AddHalves(const Buffers& buffers) : Buffers(buffers), count(length) {}
 
-  INLINE static void run(AddHalves own, int64_t start, int64_t stop) {
+  INLINE static void run(AddHalves own, Block block) {
     float total[kBlock] = {};
     for (int64_t rank = 0; rank < own.ranks; ++rank) {
-      const Half* part = static_cast<Half*>(own.message) + rank * own.count + start;
-      for (int64_t i = 0; i < stop - start; ++i) total[i] += to_float(part[i]);
+      const Half* part = static_cast<Half*>(own.message) + rank * own.count + block.start;
+      for (int64_t i = 0; i < block.size; ++i) total[i] += to_float(part[i]);
     }
-    Half* sum = static_cast<Half*>(own.flat) + start;
-    for (int64_t i = 0; i < stop - start; ++i) sum[i] = to_half(total[i]);
+    Half* sum = static_cast<Half*>(own.flat) + block.start;
+    for (int64_t i = 0; i < block.size; ++i) sum[i] = to_half(total[i]);
   }
 
   int64_t count;
 };
 
-// A message has `count` bytes, and one more that says whether its sender's values were finite.
-// Byte i holds the digits of elements i, i + count, ..., so that neighbours fill a vector's lanes.
+// The messages or the tallies of several parts or ranks, end to end.
+struct Messages : Digits {
+  Messages(const Buffers& buffers, bool are_tallies)
+      : Digits(buffers.digits),
+        bytes(static_cast<uint8_t*>(buffers.message)),
+        sums(static_cast<float*>(buffers.sums)),
+        ranks(buffers.ranks),
+        fold(columns / 8),
+        stride((are_tallies ? planes * rows * fold : columns) + 1) {}
+
+  INLINE uint8_t* finite(int64_t index) const { return bytes + (index + 1) * stride - 1; }
+
+  bool all_finite() const {
+    for (int64_t rank = 0; rank < ranks; ++rank) {
+      if (!*finite(rank)) return false;
+    }
+    return true;
+  }
+
+  // The levels of one row, from the column `start` on, summed in the order of the ranks.
+  INLINE void add(int64_t row, int64_t start, int64_t size, float* total) const {
+    const float low = levels[0], middle = levels[1], high = levels[2];
+    int32_t place = 1;
+    for (int64_t earlier = 0; earlier < row; ++earlier) place *= base;
+    // Vectors cannot divide. For a byte, a product with these and a shift do so exactly.
+    const int32_t radix = base, by_place = 65536 / place + 1, by_next = 65536 / (place * radix) + 1;
+    std::fill_n(total, size, 0.f);
+    for (int64_t rank = 0; rank < ranks; ++rank) {
+      const uint8_t* from = bytes + rank * stride + start;
+      for (int64_t i = 0; i < size; ++i) {
+        const int32_t digit = (from[i] * by_place >> 16) - (from[i] * by_next >> 16) * radix;
+        total[i] += digit > 1 ? high : digit > 0 ? middle : low;
+      }
+    }
+  }
+
+  uint8_t* bytes;
+  const float* sums;
+  int64_t ranks, fold, stride;
+};
+
+// Messages, and the buffer and the residual that they stand for.
 template <typename Value>
-struct Digits : Alphabet {
-  explicit Digits(const Buffers& buffers)
-      : Alphabet(buffers.alphabet),
+struct Quantized : Messages {
+  Quantized(const Buffers& buffers, bool are_tallies)
+      : Messages(buffers, are_tallies),
         flat(static_cast<Value*>(buffers.flat)),
         residual(static_cast<float*>(buffers.state)),
-        message(static_cast<uint8_t*>(buffers.message)),
-        length(buffers.length),
-        count((length + digits - 1) / digits) {}
+        length(buffers.length) {}
 
   INLINE float unsent(int64_t index) const { return residual[index] + cast<float>(flat[index]); }
 
+  // Replaces some gradients with their `total`, and keeps what this rank has not sent of them.
+  INLINE void settle(int64_t first, int64_t size, const float* total, bool is_finite) const {
+    size = std::min(size, length - first);
+    if (!is_finite) {
+      std::fill_n(flat + first, size, cast<Value>(std::numeric_limits<float>::quiet_NaN()));
+      return;
+    }
+    const float low = levels[0], middle = levels[1], high = levels[2], largest = largest_residual;
+#pragma GCC ivdep
+    for (int64_t i = 0; i < size; ++i) {
+      const float value = unsent(first + i);
+      const int sent = digit(value);
+      const float rest = value - (sent > 1 ? high : sent > 0 ? middle : low);
+      residual[first + i] = std::min(std::max(rest, -largest), largest);
+      flat[first + i] = cast<Value>(total[i]);
+    }
+  }
+
   Value* flat;
   float* residual;
-  uint8_t* message;
-  int64_t length, count;
+  int64_t length;
 };
 
 // Leaves the residual alone, since another rank's values may turn out not to be finite.
 template <typename Value>
-struct Quantize : Digits<Value> {
-  explicit Quantize(const Buffers& buffers) : Digits<Value>(buffers) {
-    this->message[this->count] = 1;
+struct Quantize : Quantized<Value> {
+  explicit Quantize(const Buffers& buffers) : Quantized<Value>(buffers, false) {
+    for (int64_t part = 0; part < buffers.parts; ++part) *this->finite(part) = 1;
   }
 
-  INLINE static void run(Quantize own, int64_t start, int64_t stop) {
-    int32_t bytes[kBlock] = {}, spoilt = 0;
-    for (int64_t first = start, place = 1; first < own.length; first += own.count) {
-      const int64_t size = std::min(stop - start, own.length - first);
+  INLINE static void run(Quantize own, Block block) {
+    int32_t bytes[kBlock] = {}, spoilt = 0, place = 1;
+    for (int64_t row = 0; row < own.rows; ++row, place *= own.base) {
+      const int64_t first = (block.part * own.rows + row) * own.columns + block.start;
+      const int64_t size = std::min(block.size, own.length - first);
       for (int64_t i = 0; i < size; ++i) {
         const float value = own.unsent(first + i);
-        bytes[i] += own.digit(value) * static_cast<int32_t>(place);
+        bytes[i] += own.digit(value) * place;
         spoilt |= !(std::abs(value) <= std::numeric_limits<float>::max());
       }
-      place *= own.base;
     }
-    std::copy_n(bytes, stop - start, own.message + start);
-    if (spoilt) __atomic_store_n(own.message + own.count, 0, __ATOMIC_RELAXED);
+    std::copy_n(bytes, block.size, own.bytes + block.part * own.stride + block.start);
+    if (spoilt) __atomic_store_n(own.finite(block.part), 0, __ATOMIC_RELAXED);
   }
+
+  int64_t count = this->columns;
 };
 
-// Replaces the gradient with the sum of all ranks' messages, and keeps what this rank has not sent.
+// Ends a sum from all ranks' messages for the whole buffer.
 template <typename Value>
-struct Dequantize : Digits<Value> {
-  explicit Dequantize(const Buffers& buffers) : Digits<Value>(buffers), ranks(buffers.ranks) {
-    for (int64_t rank = 0; rank < ranks; ++rank) finite &= from(rank)[this->count] != 0;
+struct AddMessages : Quantized<Value> {
+  explicit AddMessages(const Buffers& buffers) : Quantized<Value>(buffers, false) {}
+
+  INLINE static void run(AddMessages own, Block block) {
+    for (int64_t row = 0; row < own.rows; ++row) {
+      float total[kBlock];
+      own.add(row, block.start, block.size, total);
+      own.settle(row * own.columns + block.start, block.size, total, own.is_finite);
+    }
   }
 
-  const uint8_t* from(int64_t rank) const { return this->message + rank * (this->count + 1); }
+  int64_t count = this->columns;
+  bool is_finite = this->all_finite();
+};
 
-  INLINE static void run(Dequantize own, int64_t start, int64_t stop) {
-    const float low = own.levels[0], middle = own.levels[1], high = own.levels[2];
-    const auto level = [=](int digit) { return digit > 1 ? high : digit > 0 ? middle : low; };
-    const float largest = own.largest_residual;
-    for (int64_t first = start, place = 1; first < own.length; first += own.count) {
-      const int64_t size = std::min(stop - start, own.length - first);
-      if (!own.finite) {
-        std::fill_n(own.flat + first, size, cast<Value>(std::numeric_limits<float>::quiet_NaN()));
-        continue;
-      }
-      // Vectors cannot divide. For a byte, a product with these and a shift do so exactly.
-      const int32_t by_place = 65536 / place + 1, by_next = 65536 / (place * own.base) + 1;
-      float total[kBlock] = {};
-      for (int64_t rank = 0; rank < own.ranks; ++rank) {
-        const uint8_t* bytes = own.from(rank) + start;
-        for (int64_t i = 0; i < size; ++i) {
-          total[i] += level((bytes[i] * by_place >> 16) - (bytes[i] * by_next >> 16) * own.base);
+// Writes to `flat` the tally of all ranks' messages for one part. Each step of a binary search
+// among the sums gives one plane.
+struct Tally : Messages {
+  explicit Tally(const Buffers& buffers)
+      : Messages(buffers, false), tally(static_cast<uint8_t*>(buffers.flat)) {
+    std::fill_n(tally, buffers.length, 0);
+    tally[buffers.length - 1] = all_finite();
+  }
+
+  INLINE static void run(Tally own, Block block) {
+    for (int64_t row = 0; row < own.rows; ++row) {
+      for (int bit = 0; bit < 8; ++bit) {
+        float total[kBlock];
+        int32_t positions[kBlock];
+        own.add(row, bit * own.fold + block.start, block.size, total);
+        std::fill_n(positions, block.size, 0);
+        for (int plane = own.planes - 1; plane >= 0; --plane) {
+          uint8_t* bytes = own.tally + (plane * own.rows + row) * own.fold + block.start;
+#pragma GCC ivdep
+          for (int64_t i = 0; i < block.size; ++i) {
+            const int32_t is_above = own.sums[positions[i] + (1 << plane)] <= total[i];
+            positions[i] += is_above << plane;
+            bytes[i] |= is_above << bit;
+          }
         }
       }
-#pragma GCC ivdep
-      for (int64_t i = 0; i < size; ++i) {
-        const float value = own.unsent(first + i), rest = value - level(own.digit(value));
-        own.residual[first + i] = std::min(std::max(rest, -largest), largest);
-        own.flat[first + i] = cast<Value>(total[i]);
-      }
-      place *= own.base;
     }
   }
 
-  int64_t ranks;
-  bool finite = true;
+  uint8_t* tally;
+  int64_t count = fold;
 };
 
-// Runs a loop over the `count` elements of a message, on the rank's threads.
+// Ends a sum from the tallies of all parts.
+template <typename Value>
+struct ReadTallies : Quantized<Value> {
+  explicit ReadTallies(const Buffers& buffers) : Quantized<Value>(buffers, true) {}
+
+  INLINE static void run(ReadTallies own, Block block) {
+    const uint8_t* tally = own.bytes + block.part * own.stride + block.start;
+    for (int64_t row = 0; row < own.rows; ++row) {
+      for (int bit = 0; bit < 8; ++bit) {
+        float total[kBlock];
+        int32_t positions[kBlock];
+        std::fill_n(positions, block.size, 0);
+        for (int plane = 0; plane < own.planes; ++plane) {
+          const uint8_t* bytes = tally + (plane * own.rows + row) * own.fold;
+          for (int64_t i = 0; i < block.size; ++i) positions[i] |= (bytes[i] >> bit & 1) << plane;
+        }
+        for (int64_t i = 0; i < block.size; ++i) total[i] = own.sums[positions[i]];
+        const int64_t first = (block.part * own.rows + row) * own.columns + bit * own.fold;
+        own.settle(first + block.start, block.size, total, own.is_finite);
+      }
+    }
+  }
+
+  int64_t count = this->fold;
+  bool is_finite = this->all_finite();
+};
+
+// Runs a loop over the `count` elements of each part of a message, on the rank's threads.
 template <typename Loop>
 class Pass : public Task {
  public:
   explicit Pass(const Buffers& handles) : handles_(handles) {
-    for (Handle* array : {&handles_.flat, &handles_.state, &handles_.message}) *array = use(*array);
+    for (Handle* array : arrays_of(handles_)) *array = use(*array);
   }
 
  private:
+  static std::array<void**, 4> arrays_of(Buffers& buffers) {
+    return {&buffers.flat, &buffers.state, &buffers.message, &buffers.sums};
+  }
+
   void run() override {
     Buffers buffers = handles_;
-    for (void** array : {&buffers.flat, &buffers.state, &buffers.message}) {
-      *array = values_of<void>(*array);
-    }
+    for (void** array : arrays_of(buffers)) *array = values_of<void>(*array);
     const Loop loop(buffers);
-#pragma omp parallel for if (loop.count > 8 * kBlock)
-    for (int64_t start = 0; start < loop.count; start += kBlock) {
-      run_widest<Loop>(loop, start, std::min(start + kBlock, loop.count));
+#pragma omp parallel for collapse(2) if (buffers.parts * loop.count > 8 * kBlock)
+    for (int64_t part = 0; part < buffers.parts; ++part) {
+      for (int64_t start = 0; start < loop.count; start += kBlock) {
+        run_widest<Loop>(loop, Block{part, start, std::min(kBlock, loop.count - start)});
+      }
     }
   }
 
@@ -218,7 +320,9 @@ class Pass : public Task {
 };
 
 // Mirrored in codecs.py.
-enum Kind { kNorm, kEncodeFp16, kDecodeFp16, kQuantize, kDequantize, kAddHalves };
+enum Kind {
+  kNorm, kEncodeFp16, kDecodeFp16, kAddHalves, kQuantize, kTally, kAddMessages, kReadTallies
+};
 
 template <typename Value>
 Task* make_pass(int kind, const Buffers& handles) {
@@ -229,7 +333,9 @@ Task* make_pass(int kind, const Buffers& handles) {
   }
   if (kind == kAddHalves) return new Pass<AddHalves>(handles);
   if (kind == kQuantize) return new Pass<Quantize<Value>>(handles);
-  return new Pass<Dequantize<Value>>(handles);
+  if (kind == kTally) return new Pass<Tally>(handles);
+  if (kind == kAddMessages) return new Pass<AddMessages<Value>>(handles);
+  return new Pass<ReadTallies<Value>>(handles);
 }
 
 }  // namespace

@@ -1,3 +1,5 @@
+from itertools import zip_longest
+
 import mxnet as mx
 import numpy as np
 import pytest
@@ -17,7 +19,9 @@ from mxnet.gluon import nn
 import kvstore_hvd
 from kvstore_hvd.comm.library import horovod
 from kvstore_hvd.native import codecs as native
+from kvstore_hvd.plans.digits import Digits
 from kvstore_hvd.reduce.codecs import Compression
+from kvstore_hvd.reduce.codecs.base import Exchange
 from kvstore_hvd.reduce.encoded_sum import EncodedSum
 from kvstore_hvd.reduce.half_sum import HalfSum
 
@@ -112,6 +116,94 @@ def test_compiled_codecs_match_the_operators_that_serve_a_gpu(kv, compression, d
             np.testing.assert_array_equal(compiled, by_operators)
         assert np.isfinite(found[0][1:]).all()
         assert_identical(kv, {"sum": found[0][0]})
+
+
+def quantizer(kv, monkeypatch, compression, flat, tallied):
+    """By itself, a job this small would never choose tallies."""
+    monkeypatch.setattr(Digits, "cheapest", lambda digits: digits._replace(tallied=tallied))
+    name = f"{flat.context} {tallied}"
+    return EncodedSum(kv._group, name, flat, [flat.shape], Compression.read(compression))
+
+
+@pytest.mark.parametrize(
+    ("kind", "threshold", "length", "dtype"),
+    [
+        ("1bit", 0, 1, "float32"),
+        ("1bit", -0.3, 600_001, "float32"),
+        ("1bit", 0.5, 1000, "float16"),
+        ("2bit", 0.1, 7, "float64"),
+        ("2bit", 0.1, 70_001, "float32"),
+        ("2bit", 0.5, 960, "float16"),
+    ],
+)
+@pytest.mark.ranks(2, 3)
+def test_tallies_give_the_bits_of_gathered_messages(
+    kv, monkeypatch, kind, threshold, length, dtype
+):
+    contexts = mx.cpu(), mx.cpu(), mx.cpu_pinned()
+    flats = [mx.nd.zeros(length, context, dtype) for context in contexts]
+    ways = [
+        quantizer(kv, monkeypatch, {"type": kind, "threshold": threshold}, flat, tallied)
+        for flat, tallied in zip(flats, [False, True, True])
+    ]
+    for turn, last in enumerate([0.1, np.nan, -np.inf, 1]):
+        values = gradient(kv.rank, turn, length).astype(dtype)
+        if kv.rank == turn % kv.num_workers:
+            values[-1] = last
+        found = []
+        for flat, way in zip(flats, ways):
+            flat[:] = values
+            way.start()
+            found.append([flat.asnumpy(), way.codec.memory(0)["residual"].asnumpy()])
+        for by_tallies in found[1:]:
+            for array, expected in zip(by_tallies, found[0]):
+                np.testing.assert_array_equal(array, expected)
+        assert np.isfinite(found[1][0]).all() == np.isfinite(last)
+
+
+@pytest.mark.ranks(8)
+def test_a_trainer_and_a_key_choose_tallies_and_add_in_the_order_of_the_ranks(capfd):
+    kv, shape, level = kvstore_hvd.create(log=True), (300, 301), np.float32(0.1)
+    kv.set_gradient_compression({"type": "2bit", "threshold": 0.1})
+    net = Side(kv).start(nn.Dense(300, use_bias=False, in_units=301))
+    trainer = Side(kv).trainer(net, "sgd", {})
+    residuals = np.zeros((kv.num_workers, *shape), "float32")
+    for turn in range(2):
+        parts = [gradient(rank, turn, shape) for rank in range(kv.num_workers)]
+        residuals += parts
+        sent = level * (residuals >= level) - level * (residuals <= -level)
+        residuals -= sent
+        with mx.autograd.record():
+            loss = net.weight.data().as_nd_ndarray() * mx.nd.array(parts[kv.rank])
+        loss.backward()
+        trainer.step(1)
+        assert_array_equal(net.weight.grad().asnumpy(), sum(sent))
+        assert_array_equal(pushpull(kv, parts[kv.rank]), sum(sent))
+    assert capfd.readouterr().err.count("(alltoall, ") == 4
+
+
+@pytest.mark.parametrize(("kind", "threshold", "ranks"), [("1bit", 0, 16), ("2bit", 0.1, 64)])
+@pytest.mark.ranks(1)
+def test_the_codecs_of_many_ranks_sum_by_tallies_in_few_bytes(kind, threshold, ranks):
+    """One process holds them all, and carries their messages by hand."""
+    length, level = 50_001, np.float32(threshold or 1)
+    random = np.random.default_rng(0)
+    # Each column leans its own way, so that the sums reach both ends of their range.
+    leans = random.normal(size=(ranks, length)) + np.linspace(-5, 5, length)
+    sent = level * np.sign(np.round(leans) if kind == "2bit" else leans).astype("float32")
+    flats = [mx.nd.array(own) for own in sent]
+    compression = Compression.read({"type": kind, "threshold": threshold})
+    codecs, moved = [compression.codec(flat, [flat.shape], ranks) for flat in flats], 0
+    for messages in zip_longest(*(codec.messages() for codec in codecs)):
+        arrays = np.stack([message.array.asnumpy() for message in messages])
+        for rank, message in enumerate(messages):
+            is_exchange = isinstance(message, Exchange)
+            parts = arrays.reshape(ranks, ranks, -1)[:, rank] if is_exchange else arrays
+            message.output[:] = parts.reshape(-1)
+        moved += parts[1:].nbytes
+    for flat in flats:
+        assert_array_equal(flat.asnumpy(), sum(sent))
+    assert moved < 2 * sent[0].nbytes / 5
 
 
 @pytest.mark.ranks(2, 3, 4)

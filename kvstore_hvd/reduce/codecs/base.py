@@ -34,7 +34,15 @@ class Gather(NamedTuple):
     suffix: str
 
 
-Message = Union[Sum, Gather]
+class Exchange(NamedTuple):
+    """A message with an equal part for each rank, which gets its parts end to end in `output`."""
+
+    array: NDArray
+    output: NDArray
+    suffix: str
+
+
+Message = Union[Sum, Gather, Exchange]
 
 
 class Option(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -9,72 +10,49 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd.mxcompat.operators import uncast
 from kvstore_hvd.native import codecs as native
-from kvstore_hvd.reduce.codecs.base import Gather, Message, Option, Shape
-from kvstore_hvd.reduce.codecs.error_feedback import (
-    LARGEST_RESIDUAL,
-    ErrorFeedback,
-    all_finite,
-    keep_if,
-    spoil_unless,
-)
+from kvstore_hvd.plans.digits import Digits
+from kvstore_hvd.reduce.codecs.base import Exchange, Gather, Message, Option, Shape
+from kvstore_hvd.reduce.codecs.digit_operators import DigitOperators
+from kvstore_hvd.reduce.codecs.error_feedback import LARGEST_RESIDUAL, ErrorFeedback
 
 
 class Quantizer(ErrorFeedback):
-    """Sends one digit for each value. A byte holds eight bits, or five three-valued digits.
-
-    The buffer is cut into that many rows, and each column becomes a byte. One more byte at the end
-    of a message says whether the sender's values were finite.
-    """
+    """Sends one digit for each value. plans/digits.py describes the messages."""
 
     def __init__(
         self,
         flat: NDArray,
         shapes: Sequence[Shape],
         ranks: int,
-        bounds: Sequence[float],
-        levels: Sequence[float],
+        bounds: tuple[float, ...],
+        levels: tuple[float, ...],
     ) -> None:
-        """A value's digit is the number of `bounds` that it exceeds, and stands for that level."""
-        digits = 8 if len(levels) == 2 else 5
-        length = -(-flat.size // digits)
-        super().__init__(flat, shapes, ranks, length * digits)
-        self._ranks, self._bounds = ranks, bounds
-        self._packed = mx.nd.empty(length + 1, flat.context, "uint8")
-        self._gathered = mx.nd.empty((length + 1) * ranks, flat.context, "uint8")
-        self._alphabet = native.Alphabet.of(bounds, levels, digits, LARGEST_RESIDUAL)
-        if not native.accepts(flat):
-            places = len(levels) ** np.arange(digits)
-            meanings = np.take(levels, np.arange(256) // places[:, None] % len(levels))
-            self._places = mx.nd.array(places[None], flat.context, "float32")
-            self._meanings = mx.nd.array(meanings, flat.context, "float32")
+        digits = Digits(bounds, levels, flat.size, ranks).cheapest()
+        super().__init__(flat, shapes, ranks, digits.parts * digits.rows * digits.columns)
+        self._arithmetic = (
+            native.DigitPasses(digits, flat, self._residual, LARGEST_RESIDUAL)
+            if native.accepts(flat)
+            else DigitOperators(digits, flat, self._residual)
+        )
+        empty = functools.partial(mx.nd.empty, ctx=flat.context, dtype="uint8")
+        self._tallied = digits.tallied
+        self._packed = empty(digits.message_bytes * digits.parts)
+        self._received = empty(digits.message_bytes * ranks)
+        if digits.tallied:
+            self._tally = empty(digits.tally_bytes)
+            self._tallies = empty(digits.tally_bytes * ranks)
 
     def messages(self) -> Iterator[Message]:
-        return self._compiled() if native.accepts(self._flat) else self._by_operators()
-
-    def _compiled(self) -> Iterator[Message]:
-        native.quantize(self._flat, self._residual, self._packed, self._alphabet)
-        yield Gather(self._packed, self._gathered, ".packed")
-        native.dequantize(self._flat, self._residual, self._gathered, self._ranks, self._alphabet)
-
-    def _by_operators(self) -> Iterator[Message]:
-        unsent, length = self._residual.copy(), self._packed.size - 1
-        unpadded, rows = unsent[: self._flat.size], unsent.reshape((-1, length))
-        unpadded += self._flat.astype("float32", copy=False)
-        all_finite(unsent).copyto(self._packed[length:])
-        digits = sum(rows > bound for bound in self._bounds)
-        uncast("dot")(self._places, digits).reshape(-1).copyto(self._packed[:length])
-        yield Gather(self._packed, self._gathered, ".packed")
-        rows -= mx.nd.take(self._meanings, self._packed[:length], axis=1)
-        messages = self._gathered.reshape((self._ranks, -1))
-        total = mx.nd.zeros_like(rows)
-        for message in messages:
-            total += mx.nd.take(self._meanings, message[:length], axis=1)
-        finite = messages[:, length:].astype("float32").min()
-        keep_if(finite, unsent, self._residual)
-        spoil_unless(finite, total)
-        total.reshape(-1)[: self._flat.size].copyto(self._flat)
+        self._arithmetic.quantize(self._packed)
+        if self._tallied:
+            yield Exchange(self._packed, self._received, ".packed")
+            self._arithmetic.tally(self._received, self._tally)
+            yield Gather(self._tally, self._tallies, ".tally")
+            self._arithmetic.dequantize(self._tallies)
+        else:
+            yield Gather(self._packed, self._received, ".packed")
+            self._arithmetic.dequantize(self._received)
 
 
 class TwoBit(Quantizer):
@@ -87,7 +65,7 @@ class TwoBit(Quantizer):
     ) -> None:
         # A value that equals the threshold is sent.
         just_below = float(np.nextafter(np.float32(threshold), np.float32(0)))
-        super().__init__(flat, shapes, ranks, [-threshold, just_below], [-threshold, 0, threshold])
+        super().__init__(flat, shapes, ranks, (-threshold, just_below), (-threshold, 0, threshold))
 
 
 class OneBit(Quantizer):
@@ -98,4 +76,4 @@ class OneBit(Quantizer):
     def __init__(
         self, flat: NDArray, shapes: Sequence[Shape], ranks: int, threshold: float
     ) -> None:
-        super().__init__(flat, shapes, ranks, [threshold], [-1, 1])
+        super().__init__(flat, shapes, ranks, (threshold,), (-1, 1))
