@@ -157,7 +157,7 @@ CONTENDERS = {
     "ours 1bit": lambda: Ours(compression={"type": "1bit"}),
     "ours powersgd": lambda: Ours(compression={"type": "powersgd"}),
     "ours to out": OursToOut,
-    "hvd.allreduce": Allreduce,
+    "hvd.allreduce_ tuned": lambda: DistributedTrainer(tuned=True),
     "hvd.allreduce tuned": lambda: Allreduce(tuned=True),
     "hvd": DistributedTrainer,
     "hvd 1 group": lambda: DistributedTrainer(groups=1),

@@ -21,9 +21,10 @@ _PATIENCE = 600
 
 
 class Job(contextlib.ExitStack):
-    def __init__(self, contender, link=SHARED_MEMORY, ranks=2, env=None):
+    def __init__(self, contender, link=SHARED_MEMORY, ranks=2, env=None, hosts=2):
+        """`hosts` counts only where the link is a network."""
         super().__init__()
-        self._contender, self._link, self._ranks = contender, link, ranks
+        self._contender, self._link, self._ranks, self._hosts = contender, link, ranks, hosts
         self._env = {
             **os.environ,
             "PATH": PATH,
@@ -66,8 +67,8 @@ class Job(contextlib.ExitStack):
         if self._contender == "dist_sync":
             commands = [(program, variables) for variables in _parameter_server_roles()]
         elif self._link in _NETWORKS:
-            hosts = self.enter_context(Hosts(**_NETWORKS[self._link]))
-            commands = [([*hosts.mpirun(self._ranks // 2), *program], {})]
+            hosts = self.enter_context(Hosts(self._hosts, **_NETWORKS[self._link]))
+            commands = [([*hosts.mpirun(self._ranks // self._hosts), *program], {})]
         else:
             start = launcher(self._ranks, "gloo" if self._link == GLOO else "mpirun")
             commands = [([*start, *program], {})]

@@ -17,6 +17,7 @@ TITLES = {
     "gloo": "Gloo",
     "gigabit": "1 Gbit/s between network namespaces",
     "compression": "Compression and sharding at 1 Gbit/s",
+    "traffic": "MB that the busiest rank sends in a sum of 12.6 MB, counted on its host's link",
     "delay": "1 Gbit/s with a round trip of 10 ms",
     "hosts": "Two hosts at 1 Gbit/s, with one and with two ranks each",
     "sizes": "One array, as bus bandwidth in MB/s",
@@ -44,8 +45,9 @@ def write(results, folder):
         "The speed-ups in brackets are over the best peer as it comes, and over the tuned Horovod.",
         *(section(name, results) for name in SUITES if name in suites),
     ]
-    if {"gigabit", "compression"} <= suites.keys():
-        text, header, rows = projection.project(suites["gigabit"] + suites["compression"])
+    if {"gigabit", "compression", "traffic"} <= suites.keys():
+        times = suites["gigabit"] + suites["compression"]
+        text, header, rows = projection.project(times, suites["traffic"])
         parts += ["## Projection, not measured", text, _table(header, rows)]
     (folder / "tables.md").write_text("\n\n".join(parts) + "\n")
     if "step" in suites:
@@ -56,6 +58,7 @@ def section(name, results):
     rows = results["suites"][name]
     body = {
         "unmodified": _gains_of_splitting,
+        "traffic": _bytes_by_ranks,
         "sizes": _bandwidths,
         "memory": _memory,
         "weights_memory": _memory,
@@ -149,6 +152,15 @@ def _traffic(rows):
         if name.startswith("ours") and "sharded" not in name
     ]
     return _table(["ResNet-50", "MB sent in a step", "fewer than uncompressed"], lines)
+
+
+def _bytes_by_ranks(rows):
+    plain = {row["ranks"]: row["on_link"] for row in rows if row["contender"] == "ours"}
+    lines = {}
+    for row in rows:
+        cell = f"{row['on_link'] / 1e6:.2f} ({row['on_link'] / plain[row['ranks']]:.1%})"
+        lines.setdefault(row["contender"], [row["contender"]]).append(cell)
+    return _table(["ranks", *plain], lines.values())
 
 
 def _link(rows):

@@ -87,10 +87,20 @@ def delay(rounds):
     return race({Case("series", "mobilenet", "adam"): names}, rounds, DELAY)
 
 
+def traffic(_rounds):
+    """Each rank is a host. Bytes do not vary as times do, so one turn is enough."""
+    for ranks in (2, 4, 8, 16):
+        with Job("ours", GIGABIT, ranks, hosts=ranks) as job:
+            for name in ("ours", "ours 2bit", "ours 1bit"):
+                answers = job.ask("traffic", name, "dense 3 1024")
+                busiest = max(answers, key=lambda answer: answer["on_link"])
+                yield {"contender": name, "ranks": ranks, **busiest}
+
+
 def sizes(rounds):
-    cases = [Case("sum", size) for size in (4, *(4**power for power in range(5, 15)))]
-    names = "ours", "ours to out", "hvd.allreduce", "hvd.allreduce tuned", "bare MPI"
-    return race(dict.fromkeys(cases, names), rounds)
+    cases = [Case("sum", size) for size in (4, 1 << 20, 16 << 20, 64 << 20)]
+    in_place, to_out = ["ours", "hvd.allreduce_ tuned"], ["ours to out", "hvd.allreduce tuned"]
+    return race(dict.fromkeys(cases, (*in_place, *to_out, "bare MPI")), rounds)
 
 
 def scaling(rounds):
@@ -258,6 +268,7 @@ SUITES = {
         gloo,
         gigabit,
         compression,
+        traffic,
         delay,
         hosts,
         sizes,

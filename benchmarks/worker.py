@@ -18,6 +18,8 @@ import tables
 import workloads
 from contenders import CONTENDERS, BareMpi
 
+CYCLE_SECONDS = 1.07e-3  # Horovod's, with the time that its thread takes to wake
+
 
 def link_bytes():
     """What this rank's host has sent, if it is one of our network namespaces."""
@@ -71,6 +73,7 @@ class Worker:
     def __init__(self, contender):
         self.contender = contender
         self.action = self.untimed = None
+        self.phase = 0
 
     def prepare(self, measure, workload, optimizer):
         """step: all of it. update: `trainer.step` once the backward pass has ended. sync: summing
@@ -78,6 +81,7 @@ class Worker:
         steps that may overlap."""
         self.action = self.untimed = None
         self.drains = measure != "series"
+        self.staggers = measure in ("sum", "sync", "update")
         gc.collect()
         if measure == "sum":
             return self._prepare_sum(workload)
@@ -121,6 +125,8 @@ class Worker:
                 self.untimed()
                 mx.nd.waitall()
                 self.contender.barrier()
+            if self.staggers:
+                self._stagger()
             start = time.perf_counter()
             self.action()
             if self.drains:
@@ -134,6 +140,12 @@ class Worker:
             "sent": (self.contender.bytes_sent() - sent) / len(times),
             "on_link": (link_bytes() - on_link) / len(times),
         }
+
+    def traffic(self, contender, workload):
+        """Bytes on this rank's link in one sum of the gradients, with all headers."""
+        self.contender = CONTENDERS[contender]()
+        size = self.prepare("sync", workload, "sgd")["bytes"]
+        return {"bytes": size, "on_link": self.time(1)["on_link"]}
 
     def optimizer_memory(self):
         run = Training(self.contender, "resnet50", "adam", False)
@@ -151,6 +163,13 @@ class Worker:
 
     def large_model_memory(self, model, cap):
         return large_model.memory(self.contender.kv, model, self.contender.shards, cap)
+
+    def _stagger(self):
+        """A barrier or a sum ends at a point of Horovod's cycle that depends on the contender, and
+        the wait for the next cycle would be the same in every run. Steps of the golden ratio spread
+        the starts evenly over the cycle, as a real backward pass does by chance."""
+        self.phase = (self.phase + 0.618034) % 1
+        time.sleep(self.phase * CYCLE_SECONDS)
 
     def _prepare_sum(self, size):
         values = np.zeros(size // 4, "float32")
