@@ -440,7 +440,7 @@ def an_array_from_the_tape_in_an_attribute():
     return [*train(net, loss_of=loss_of), code.grad]
 
 
-@scenario(False, "outside its main thread")
+@scenario(False, "outside its main thread", only_mxnet_1=True)
 def training_in_a_thread():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(train, mlp(), sizes=[8] * 3).result()
