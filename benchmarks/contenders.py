@@ -66,7 +66,8 @@ class DistributedTrainer(Alone):
             tuning.set_defaults(600)
             with tuning.polite_threads():
                 hvd.init()
-            self.cores = tuning.CoreShare([os.sched_getaffinity(0)] * 2)
+            own = tuning.Allowance.own()
+            self.cores = tuning.CoreShare(own, [own] * 2)
             self.cores.apply(mx.cpu())
         else:
             hvd.init()

@@ -95,9 +95,9 @@ class Job:
         self._hooks = contextlib.ExitStack()
 
         with watchdog.deadline(timeout):
-            hosts, cpus, mpi_ranks = self._introduce_ranks()
-        neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[hvd.rank()]]
-        self.cores = tuning.CoreShare([cpus[rank] for rank in neighbours])
+            hosts, allowances, mpi_ranks = self._introduce_ranks()
+        neighbours = [one for one, host in zip(allowances, hosts) if host == hosts[hvd.rank()]]
+        self.cores = tuning.CoreShare(allowances[hvd.rank()], neighbours)
         self.cores.apply(mx.cpu())
         self._messenger_comm = _new_communicator(mpi_ranks)
         self.groups = Groups(self.runtime, self.collective_log, hosts, mpi_ranks, self._messenger)
@@ -118,12 +118,12 @@ class Job:
         self._hooks.enter_context(hooks.assigned(core(), "horovod_shutdown", self._end, reason))
 
     def _introduce_ranks(self) -> Iterable[tuple[Any, ...]]:
-        """The ranks' hosts, their sets of CPUs, and their ranks in MPI's world."""
+        """The ranks' hosts, the CPUs that they may use, and their ranks in MPI's world."""
         ranks, host = tuple(range(horovod().size())), socket.gethostname()
         mpi_rank = mpi().COMM_WORLD.rank if horovod().mpi_enabled() else None
         process_set = self.runtime.process_set(ranks)
         world = Group(ranks, (host,) * len(ranks), self.collective_log, process_set)
-        return zip(*world.gather_objects((host, os.sched_getaffinity(0), mpi_rank)))
+        return zip(*world.gather_objects((host, tuning.Allowance.own(), mpi_rank)))
 
     def _messenger(self, ranks: Ranks) -> Messenger | None:
         if self._messenger_comm is None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import os
-from collections.abc import Iterator
-from typing import Callable
+from collections.abc import Iterator, Sequence
+from typing import Callable, NamedTuple
 
 import mxnet as mx
 import psutil
@@ -15,7 +16,7 @@ import threadpoolctl
 from kvstore_hvd import devices, hooks
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
 from kvstore_hvd.native.library import library
-from kvstore_hvd.process import launcher
+from kvstore_hvd.process import cpu_quota, launcher
 
 _GLOO_SECONDS = 14 * 24 * 3600
 _TRANSPORTS = "OMPI_MCA_btl"
@@ -70,17 +71,37 @@ def polite_threads() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-class CoreShare:
-    """Limits MXNet and BLAS to this rank's part of the cores that it shares with other ranks."""
+class Allowance(NamedTuple):
+    """Where a rank may run, and for how much of the time."""
 
-    def __init__(self, neighbours: list[set[int]]) -> None:
-        own = os.sched_getaffinity(0)
-        rivals = sum(1 for cpus in neighbours if cpus & own)
-        logical = psutil.cpu_count() or 1
-        cores = len(own) * (psutil.cpu_count(logical=False) or logical) // logical
-        self.crowded = rivals > len(own)
-        self._threads = max(1, cores // rivals)
-        self._active = rivals > 1 and not _is_set("OMP_NUM_THREADS", "MXNET_OMP_MAX_THREADS")
+    cpus: set[int]
+    quotas: dict[int, float]
+
+    @classmethod
+    def own(cls) -> Allowance:
+        return cls(os.sched_getaffinity(0), cpu_quota.quotas())
+
+    def time_among(self, neighbours: Sequence[Allowance]) -> float:
+        """In CPUs, if each quota is divided evenly among the ranks under it."""
+        shares = (
+            quota / sum(group in other.quotas for other in neighbours)
+            for group, quota in self.quotas.items()
+        )
+        return min(shares, default=math.inf)
+
+
+class CoreShare:
+    """Limits MXNet and BLAS to this rank's part of the cores, and of a container's CPU time."""
+
+    def __init__(self, own: Allowance, neighbours: Sequence[Allowance]) -> None:
+        """`neighbours` are all the ranks of the host, this one among them."""
+        rivals = sum(1 for other in neighbours if other.cpus & own.cpus)
+        logical, time = psutil.cpu_count() or 1, own.time_among(neighbours)
+        cores = len(own.cpus) * (psutil.cpu_count(logical=False) or logical) // logical
+        self.crowded = rivals > len(own.cpus) or time < 1
+        self._threads = max(1, int(min(cores // rivals, time)))
+        has_part = rivals > 1 or time < len(own.cpus)
+        self._active = has_part and not _is_set("OMP_NUM_THREADS", "MXNET_OMP_MAX_THREADS")
         self._limited: set[int] = set()
         setter = ctypes.cast(LIB.MXSetNumOMPThreads, ctypes.c_void_p)
         self._call = (ctypes.c_void_p * 2)(setter, self._threads)
