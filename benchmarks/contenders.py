@@ -10,12 +10,16 @@ class Alone:
     """No communication, and no Horovod."""
 
     scale = 2  # times a rank's batch, for `step`
+    kv = None
 
     def __init__(self):
         self.rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["HOROVOD_RANK"])
 
     def trainer(self, params, optimizer, settings, only_sums):
         return gluon.Trainer(params, optimizer, settings, kvstore=None)
+
+    def init_optimizer(self, module, optimizer, settings):
+        module.init_optimizer(self.kv, optimizer, settings)
 
     def barrier(self):
         pass
@@ -82,6 +86,12 @@ class DistributedTrainer(Alone):
         return self.hvd.DistributedTrainer(
             params, optimizer, settings, prefix=prefix, **self.options
         )
+
+    def init_optimizer(self, module, optimizer, settings):
+        scale = 1 / module.data_shapes[0].shape[0]
+        plain = mx.optimizer.create(optimizer, rescale_grad=scale, **settings)
+        groups = self.options["num_groups"]
+        module.init_optimizer(None, self.hvd.DistributedOptimizer(plain, num_groups=groups))
 
     def barrier(self):
         self.hvd.allreduce(mx.nd.zeros(1), name="barrier").wait_to_read()

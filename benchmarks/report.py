@@ -11,6 +11,7 @@ from benchmarks.suites import MODELS, ONE_RANK, PEERS, SUITES, TUNED
 TITLES = {
     "unmodified": "An unmodified script: a step of ResNet-18 on 32 images of 128 px in all",
     "step": "Whole step, one host",
+    "module": "Whole step of a Module, one host",
     "sync": "Gradient sync, one host",
     "efficiency": "A batch of ordinary size: ResNet-18, 32 images of 128 px on each rank",
     "idle": "Forward and backward, with the store idle",
@@ -105,7 +106,7 @@ def _times(rows):
     lines = []
     for (measure, workload, optimizer), results in _by_case(rows).items():
         label = f"{measure}: {workload}{' bytes' if measure == 'sum' else ''}"
-        label += f", {optimizer}" if measure in ("step", "series", "update") else ""
+        label += f", {optimizer}" if measure in ("step", "module step", "series", "update") else ""
         lines.append([label, *(cell(name, results) for name in names)])
     return _table(["", *names], lines)
 

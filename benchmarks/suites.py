@@ -30,6 +30,13 @@ def step(rounds):
     return race(entries, rounds)
 
 
+def module(rounds):
+    """Horovod's contenders use its DistributedOptimizer here. A Module hands that one tensor at a
+    time, so groups make no difference."""
+    names = ["ours", "dist_sync", "hvd", "hvd tuned"]
+    return race({Case("module step", "resnet50", "adam"): names}, rounds)
+
+
 def sync(rounds):
     names = ["ours", "ours by Horovod", *PEERS, *TUNED, "bare MPI"]
     names += ["PyTorch DDP"] if TORCH_PYTHON else []
@@ -262,6 +269,7 @@ SUITES = {
     for suite in (
         unmodified,
         step,
+        module,
         sync,
         efficiency,
         idle,

@@ -66,7 +66,41 @@ class Training:
     def sample(self):
         """Some weights of every tensor; or of a table, from rows that this rank touches."""
         arrays = [self.net[0](self.x)] if self.is_table else [p.data() for p in self.trained]
-        return np.concatenate([a.asnumpy().reshape(-1)[:: a.size // 20 + 1] for a in arrays])
+        return some_values(arrays)
+
+
+class ModuleTraining:
+    """The same model, exported to a symbol and trained by MXNet 1.9's Module."""
+
+    def __init__(self, contender, workload, optimizer):
+        net, x, y = workloads.build(workload, contender.rank)
+        symbol = mx.sym.SoftmaxOutput(net(mx.sym.var("data")), name="softmax")
+        self.module, self.batch = mx.mod.Module(symbol), mx.io.DataBatch([x], [y])
+        self.module.bind([("data", x.shape)], [("softmax_label", y.shape)])
+        values = {name: param.data() for name, param in net.collect_params().items()}
+        self.module.set_params(values, values, allow_extra=True)
+        self.trained = [name for name in symbol.list_arguments() if name in values]
+        contender.init_optimizer(self.module, *workloads.OPTIMIZERS[optimizer])
+
+    def passes(self):
+        self.module.forward_backward(self.batch)
+
+    def step(self):
+        self.passes()
+        self.module.update()
+
+    def sample(self):
+        return some_values(map(self.module.get_params()[0].get, self.trained))
+
+
+def first_change(run):
+    before = run.sample()
+    run.step()
+    return run.sample() - before
+
+
+def some_values(arrays):
+    return np.concatenate([a.asnumpy().reshape(-1)[:: a.size // 20 + 1] for a in arrays])
 
 
 class Worker:
@@ -97,14 +131,16 @@ class Worker:
             build = getattr(model_parallel, f"{measure}_step")
             self.action = build(self.contender.kv, kind, *map(int, numbers))
             return {}
+        if measure == "module step":
+            run = ModuleTraining(self.contender, workload, optimizer)
+            self.action = run.step
+            return {"change": first_change(run)}
         run = Training(self.contender, workload, optimizer, measure == "sync")
         sizes = [math.prod(p.shape) for p in run.trained]
         size = 4 * sum(sizes)
         if isinstance(self.contender, BareMpi):
             return self._prepare_sum(size)
-        before = run.sample()
-        run.step()
-        change = run.sample() - before
+        change = first_change(run)
         self.action, self.untimed = {
             "step": (run.step, None),
             "series": (run.step_of_series, None),

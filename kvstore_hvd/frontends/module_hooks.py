@@ -12,14 +12,14 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.files import StrPath
-from kvstore_hvd.frontends import module, registry
+from kvstore_hvd.frontends import module, registry, shared_gradients
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import methods, modules
 from kvstore_hvd.params.provenance import history
 from kvstore_hvd.store import derive, internals
 
 if TYPE_CHECKING:
-    from mxnet.module import Module
+    from mxnet.module import ExecutorGroup, Module
 
 
 def install() -> None:
@@ -35,6 +35,23 @@ def _arguments(method: Method, *args: Any, **kwargs: Any) -> inspect.BoundArgume
 
 
 def _hook_set_up() -> None:
+    groups = importlib.import_module("mxnet.module.executor_group")
+
+    @wrap(groups.DataParallelExecutorGroup, methods.BIND_EXECUTOR)
+    def bind_executor(
+        original: Method,
+        executors: ExecutorGroup,
+        device: int,
+        data_shapes: object,
+        label_shapes: object,
+        lender: ExecutorGroup | None,
+    ) -> mx.executor.Executor:
+        """Puts a Module's new gradients in shared memory."""
+        executor = original(executors, device, data_shapes, label_shapes, lender)
+        if device == 0 and lender is None:
+            return shared_gradients.bind_again(executors, executor)
+        return executor
+
     @wrap(mxcompat.Module, "init_optimizer")
     def init_optimizer(original: Method, *args: Any, **kwargs: Any) -> None:
         """Gives a Module on our store its replica."""

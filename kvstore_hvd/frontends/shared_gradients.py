@@ -1,12 +1,13 @@
-"""Puts a Parameter's new gradient where the host's other ranks can read it. An array that a script
-or a graph may have seen never moves, so this is the only moment for it."""
+"""Puts the new gradients of a Parameter or a Module where the host's other ranks can read them. An
+array that a script or a graph may have seen never moves, so this is the only moment for it."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mxnet.gluon import Parameter
+from mxnet.ndarray import NDArray
 
 from kvstore_hvd import hooks, mxcompat
 from kvstore_hvd.hooks import Method, wrap
@@ -15,18 +16,51 @@ from kvstore_hvd.native import arena
 from kvstore_hvd.params.provenance import history
 from kvstore_hvd.reduce.host_gradients import can_sum
 
+if TYPE_CHECKING:
+    from mxnet.executor import Executor
+    from mxnet.module import ExecutorGroup
+
 
 def place(parameter: Parameter, has_values: bool) -> None:
     """Only the first device's is summed across ranks. With no room, it stays where it is."""
     grads = mxcompat.grads_of(parameter)
-    if grads and host.expects_neighbours() and can_sum(own := mxcompat.legacy(grads[0])):
+    if grads and (shared := _shared_zeros(own := mxcompat.legacy(grads[0]))) is not None:
         _watch_forks()
-        with mxcompat.untracked(), contextlib.suppress(OSError, ImportError):
-            shared = arena.allocate(arena.Form.of(own))
+        with mxcompat.untracked():
             if has_values:
                 own.copyto(shared)
             grads[0] = mxcompat.like(shared, grads[0])
             mxcompat.attach_grads(parameter)
+
+
+def bind_again(executors: ExecutorGroup, executor: Executor) -> Executor:
+    """Takes the new executor of a Module's first device, and returns the one to use in its place.
+
+    Only binding tells the gradients' types, and which are sparse, so a first executor has to be
+    made. The second takes over all its other memory. Further buckets, and executors for other
+    shapes, get their gradients from that one.
+    """
+    grads = {name: grad for name, grad in executor.grad_dict.items() if grad is not None}
+    found = {name: _shared_zeros(grads[name]) for name in executors.param_names if name in grads}
+    shared = {name: array for name, array in found.items() if array is not None}
+    if not shared:
+        return executor
+    return executors.symbol.bind(
+        executors.contexts[0],
+        executor.arg_arrays,
+        {**grads, **shared},
+        executors.grad_req,
+        executor.aux_arrays,
+        executors.group2ctxs[0],
+        shared_exec=executor,
+    )
+
+
+def _shared_zeros(gradient: NDArray) -> NDArray | None:
+    if host.expects_neighbours() and can_sum(gradient):
+        with contextlib.suppress(OSError, ImportError):
+            return arena.allocate(arena.Form.of(gradient))
+    return None
 
 
 @hooks.feature("for the first gradient in shared memory")

@@ -22,7 +22,8 @@ LOAD_VALUE = "_load_init"
 # HybridBlock
 CALL_GRAPH = "_call_cached_op"
 
-# mx.model and SVRGModule, in 1.9
+# mx.model, a Module's executors and SVRGModule, in 1.9
+BIND_EXECUTOR = "_bind_ith_exec"
 CREATE_KVSTORE = "_create_kvstore"
 SVRG_CREATE_OPTIMIZER = "_create_optimizer"
 SVRG_ALLOCATE_GRADIENTS = "_allocate_gradients"

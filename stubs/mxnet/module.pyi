@@ -6,7 +6,9 @@ from mxnet.optimizer import Updater
 
 class ExecutorGroup:  # DataParallelExecutorGroup
     batch_size: int
+    symbol: Any
     contexts: list[Any]
+    group2ctxs: list[Any]
     grad_req: dict[str, str]
     param_names: list[str]
     aux_names: list[str]

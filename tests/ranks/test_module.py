@@ -9,6 +9,10 @@ import numpy as np
 import pytest
 from kit import Side, assert_near, both_modes, compare, only_mxnet_1
 
+import kvstore_hvd
+from kvstore_hvd.frontends.module import replica_of
+from kvstore_hvd.mxcompat import modules
+
 pytestmark = only_mxnet_1
 SETTINGS = {"learning_rate": 0.1, "momentum": 0.9, "wd": 0.01}
 
@@ -206,6 +210,32 @@ def test_ranks_in_different_buckets(kv):
             x *= mx.nd.array(np.arange(3) < np.repeat(lengths, 4)[:, None]).expand_dims(2)
             step(module, x[:, : max(lengths)], y, bucket_key=max(lengths))
         return weights(module)
+
+    compare(kv, scenario, shape=(3, 5))
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("bucketing", [False, True])
+def test_gradients_stay_in_shared_memory_for_any_shape(bucketing):
+    kv = kvstore_hvd.create(shared_memory=True, bucket_bytes=256)
+
+    def symbol_for(_length):
+        return regression(mx.sym.var("data").sum(axis=1)), ["data"], ["label"]
+
+    def scenario(side):
+        if bucketing:
+            module = mx.mod.BucketingModule(symbol_for, 3)
+        else:
+            module = mx.mod.Module(*symbol_for(3))
+        prepare(side, module, (3, 5))
+        first = modules.current(module)
+        held = [grads[0] for grads in first._exec_group.grad_arrays]
+        for turn, length in enumerate((3, 1, 2, 3, 1)):
+            x, y = side.batch(turn)
+            step(module, x[:, :length], y, bucket_key=length)
+        if not side.alone:
+            assert replica_of(first).gradients.dense.way.endswith("buckets in shared memory")
+        return {**weights(module), **{str(n): grad.asnumpy() for n, grad in enumerate(held)}}
 
     compare(kv, scenario, shape=(3, 5))
 
