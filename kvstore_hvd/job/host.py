@@ -33,8 +33,8 @@ _known: weakref.WeakKeyDictionary[job.Job, dict[Ranks, Host | str]] = weakref.We
 def expects_neighbours() -> bool:
     """Whether other ranks are likely to read this one's gradients. There may be no store yet."""
     if job.running:
-        hosts = job.running.visible.hosts
-        return job.running.shares_memory and hosts.count(hosts[job.running.visible.rank]) > 1
+        hosts = job.running.world.hosts
+        return job.running.shares_memory and hosts.count(hosts[job.running.world.rank]) > 1
     launched = launcher.announced_size()[1] > 1
     return launched and switch_variable("KVSTORE_HVD_SHARED_MEMORY") is not False
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from mxnet.optimizer import Optimizer, Updater
 
+from kvstore_hvd import hooks
 from kvstore_hvd.optim import adamw
 
 _NOT_IN_AN_UPDATE = "__", "set_", "register", "create_optimizer"
@@ -36,7 +37,7 @@ def of_updater(updater: Updater) -> list[str]:
             "saved. Make it a subclass of mx.optimizer.Updater."
         )
     names = of_optimizer(updater.optimizer)
-    if not _is_mxnets(type(updater).__call__, Updater, "__call__"):
+    if not _is_mxnets(hooks.unwrapped(type(updater).__call__), Updater, "__call__"):
         names.append("Updater.__call__")
     return names
 

@@ -57,8 +57,13 @@ class Gradients:
         return is_open and any(array.grad is not None for array in call.inputs)
 
     def note_split(self, call: Call) -> None:
-        self._parameters.update(dict.fromkeys(call.reach.parameters))
+        for parameter in call.reach.parameters:
+            if parameter not in self._parameters:
+                self._parameters[parameter] = None
+                weakref.finalize(parameter, self._averager.forget).atexit = False
         if variables := [array for array in call.held if array.grad is not None]:
+            if call.owner not in self._arrays:
+                weakref.finalize(call.owner, self._averager.forget).atexit = False
             self._arrays[call.owner] = variables
         self._since_last_pass[id(call.owner)] = call.owner
 

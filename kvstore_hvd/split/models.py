@@ -9,7 +9,7 @@ from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel.balancer import Balancer
 from kvstore_hvd.events import job_ending
 from kvstore_hvd.options import Options
-from kvstore_hvd.split import operators
+from kvstore_hvd.split import operators, updates
 from kvstore_hvd.split.blocks import Blocks
 from kvstore_hvd.split.calls import Splitter
 from kvstore_hvd.split.gradients import Gradients
@@ -24,6 +24,7 @@ def install(group: Group, balancer: Balancer) -> None:
     new_splitter = functools.partial(Splitter, group, gradients, Noise(group.rank), balancer)
     operators.install()
     gradients.install()
+    updates.install()
     Blocks(new_splitter).install()
     if mxcompat.Module:
         Modules(new_splitter).install()

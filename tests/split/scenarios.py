@@ -121,6 +121,26 @@ def a_static_graph():
 
 
 @scenario()
+def optimizers_with_a_schedule_and_saved_states():
+    found = []
+    for name, settings in ("sgd", {"momentum": 0.9}), ("rmsprop", {}), ("adadelta", {}):
+        net, schedule = mlp(), mx.lr_scheduler.FactorScheduler(2, 0.5)
+        net.initialize(mx.init.Xavier())
+        net[0].weight.lr_mult = 0.5
+        settings.update(wd=0.01, clip_gradient=0.3, lr_scheduler=schedule)
+        trainer = gluon.Trainer(net.collect_params(), name, settings)
+        for _ in range(5):
+            with autograd.record():
+                loss = net(normal(6, 4)) ** 2
+            loss.backward()
+            trainer.step(6)
+            trainer.save_states("states")
+            trainer.load_states("states")
+        found += [*weights(net), trainer.learning_rate]
+    return found
+
+
+@scenario()
 def a_store_of_ours():
     return train(mlp(), kvstore=mx.kv.create("horovod"), optimizer="adam")
 
