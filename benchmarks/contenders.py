@@ -28,6 +28,15 @@ class Alone:
         return 0
 
 
+class PassesAlone(Alone):
+    """No sum and no update: the least that a step could take with MXNet's own operators."""
+
+    def trainer(self, params, optimizer, settings, only_sums):
+        trainer = super().trainer(params, optimizer, settings, only_sums)
+        trainer.step = lambda _batch_size: None
+        return trainer
+
+
 class Ours(Alone):
     def __init__(self, sharded=False, compression=None, shards=False, **options):
         import kvstore_hvd
@@ -179,5 +188,6 @@ CONTENDERS = {
     "per tensor": PerTensor,
     "dist_sync": ParameterServers,
     "no communication": Alone,
+    "passes alone": PassesAlone,
     "bare MPI": BareMpi,
 }

@@ -76,6 +76,7 @@ def _check_weights(case, results):
         changes.pop("dist_sync", None)
     inexact = (
         "no communication",
+        "passes alone",
         "fp16",
         "bit",
         "powersgd",

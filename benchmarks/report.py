@@ -6,11 +6,12 @@ from matplotlib.figure import Figure
 
 from benchmarks import projection
 from benchmarks.scripts import ONE_PROCESS, SPLIT
-from benchmarks.suites import MODELS, ONE_RANK, PEERS, SUITES, TUNED
+from benchmarks.suites import MODELS, ONE_RANK, PASSES, PEERS, SUITES, TUNED
 
 TITLES = {
     "unmodified": "An unmodified script: a step of ResNet-18 on 32 images of 128 px in all",
     "step": "Whole step, one host",
+    "optimizers": "Whole step with other optimizers, one host",
     "module": "Whole step of a Module, one host",
     "sync": "Gradient sync, one host",
     "efficiency": "A batch of ordinary size: ResNet-18, 32 images of 128 px on each rank",
@@ -171,7 +172,11 @@ def _link(rows):
 
 def _efficiency(rows):
     alone = next(row["ms"] for row in rows if row["contender"] == ONE_RANK)
-    lines = [[r["contender"], f"{alone / r['ms']:.0%}"] for r in rows if r["contender"] != ONE_RANK]
+    lines = [
+        [r["contender"], f"{alone / r['ms']:.0%}"]
+        for r in rows
+        if r["contender"] not in (ONE_RANK, PASSES)
+    ]
     return _table(["", "scaling efficiency: one rank's time over that of two"], lines)
 
 

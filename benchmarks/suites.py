@@ -17,17 +17,20 @@ SHARDED_WEIGHTS = "ours with sharded weights"
 FSDP = ["PyTorch FSDP"] if TORCH_PYTHON else []
 ONE_RANK = "one rank on one core"
 ALONE = ["no communication"]
+PASSES = "passes alone"
 MODELS = ["resnet50", "mobilenet", "transformer", "mlp"]
 COMPRESSORS = ["fp16", "2bit", "1bit", "powersgd"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def step(rounds):
-    names = [*OURS, "ours by Horovod", *PEERS, *TUNED, *ALONE]
-    entries = {Case("step", model, "adam"): names for model in MODELS}
-    for optimizer in ("sgd", "rmsprop", "lamb"):
-        entries[Case("step", "resnet50", optimizer)] = [*OURS, *PEERS, *TUNED]
-    return race(entries, rounds)
+    names = [*OURS, "ours by Horovod", "hvd", "per tensor", "dist_sync", *TUNED, PASSES]
+    return race({Case("step", model, "adam"): names for model in MODELS}, rounds)
+
+
+def optimizers(rounds):
+    cases = [Case("step", "resnet50", name) for name in ("sgd", "rmsprop", "lamb")]
+    return race(dict.fromkeys(cases, (*OURS, *PEERS, *TUNED)), rounds)
 
 
 def module(rounds):
@@ -38,7 +41,7 @@ def module(rounds):
 
 
 def sync(rounds):
-    names = ["ours", "ours by Horovod", *PEERS, *TUNED, "bare MPI"]
+    names = ["ours", "ours by Horovod", *HOROVOD, *TUNED, "bare MPI"]
     names += ["PyTorch DDP"] if TORCH_PYTHON else []
     return race({Case("sync", model): names for model in MODELS}, rounds)
 
@@ -46,7 +49,7 @@ def sync(rounds):
 def efficiency(rounds):
     """A batch of ordinary size, where computation dominates."""
     options = {ONE_RANK: {"contender": "ours", "env": ONE_THREAD, "ranks": 1}}
-    names = ["ours", *HOROVOD, *TUNED, ONE_RANK]
+    names = ["ours", "hvd", "hvd tuned", ONE_RANK, PASSES]
     return race({Case("step", "resnet18", "adam"): names}, rounds, options=options)
 
 
@@ -78,7 +81,7 @@ def gigabit(rounds):
         Case("series", "mobilenet", "adam"): ["ours", *TUNED],
         Case("step", "mlp", "adam"): ["ours", *TUNED],
         Case("sum", 4): ["ours", "bare MPI"],
-        Case("sync", "resnet50"): ["ours", "bare MPI"],
+        Case("sync", "resnet50"): ["ours"],
     }
     return race(entries, rounds, GIGABIT)
 
@@ -269,6 +272,7 @@ SUITES = {
     for suite in (
         unmodified,
         step,
+        optimizers,
         module,
         sync,
         efficiency,
