@@ -25,7 +25,8 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 def step(rounds):
     names = [*OURS, "ours by Horovod", "hvd", "per tensor", "dist_sync", *TUNED, PASSES]
-    return race({Case("step", model, "adam"): names for model in MODELS}, rounds)
+    entries = {Case("step", model, "adam"): names for model in MODELS}
+    return race(entries, rounds, options={PASSES: {"env": ONE_THREAD}})
 
 
 def optimizers(rounds):
@@ -49,6 +50,7 @@ def sync(rounds):
 def efficiency(rounds):
     """A batch of ordinary size, where computation dominates."""
     options = {ONE_RANK: {"contender": "ours", "env": ONE_THREAD, "ranks": 1}}
+    options[PASSES] = {"env": ONE_THREAD}
     names = ["ours", "hvd", "hvd tuned", ONE_RANK, PASSES]
     return race({Case("step", "resnet18", "adam"): names}, rounds, options=options)
 
