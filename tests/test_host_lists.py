@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from kvstore_hvd.cli.launch import hosts
 from kvstore_hvd.cli.launch.flags import CommandLine
+from kvstore_hvd.cli.launch.growth import Growth
 
 pytestmark = pytest.mark.once
 FORMS = [
@@ -41,7 +42,7 @@ def test_every_spelling_gives_the_same_slots(listed, line_end, encoding, ends_it
 def hosts_of(folder, flag, text, *flags):
     (file := folder / "hosts").write_text(text)
     source = str(file) if flag == "--hostfile" else f"cat {file}"
-    return CommandLine.read([flag, source, *flags, "true"]).hosts_now()
+    return Growth(CommandLine.read([flag, source, *flags, "true"])).await_hosts([])
 
 
 @pytest.mark.parametrize(

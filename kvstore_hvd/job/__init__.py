@@ -96,6 +96,7 @@ class Job:
 
         with watchdog.deadline(timeout):
             hosts, allowances, mpi_ranks = self._introduce_ranks()
+        events.send("met")
         neighbours = [one for one, host in zip(allowances, hosts) if host == hosts[hvd.rank()]]
         self.cores = tuning.CoreShare(allowances[hvd.rank()], neighbours)
         self.cores.apply(mx.cpu())

@@ -2,6 +2,9 @@
 
 `launch` runs each rank's command under a supervisor (cli/launch/rank.py). That names a pipe in a
 variable, and passes on what is written to it: one JSON object a line, with its kind under "event".
+
+One bit goes the other way: the supervisor makes the pipe executable when the job should save and
+restart on more hosts. Unlike a signal, that does nothing to a script that does not look for it.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ import contextlib
 import functools
 import json
 import os
+import stat
 
 _VARIABLE = "KVSTORE_HVD_EVENTS"
 _MOST_CHARACTERS = 300  # a pipe keeps a write whole only up to 4,096 bytes
@@ -24,6 +28,13 @@ def send(event: str, text: str = "") -> None:
             os.write(pipe, f"{json.dumps(record)}\n".encode())
         finally:
             os.close(pipe)
+
+
+def is_asked_to_grow() -> bool:
+    try:
+        return bool(_pipe() and os.stat(_pipe()).st_mode & stat.S_IXUSR)
+    except OSError:
+        return False
 
 
 @functools.cache

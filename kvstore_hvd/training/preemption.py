@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any
 
@@ -14,6 +16,8 @@ from kvstore_hvd.process import events, log
 from kvstore_hvd.store import Horovod, internals
 
 SIGNALS = signal.SIGTERM, signal.SIGUSR1
+# Until a job that has grown has trained for so long, `launch` blames a failure on the new hosts.
+_SETTLING_SECONDS = 300
 
 
 class _Handler:
@@ -27,13 +31,15 @@ class _Handler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         _Handler.signalled = True
+        events.send("signalled")
         if callable(self.earlier):
             self.earlier(number, frame)
 
 
 def preempted(kvstore: Horovod) -> bool:
-    """Whether any rank has had SIGTERM or SIGUSR1. All ranks must call it, and get one answer.
+    """Whether any rank has had SIGTERM or SIGUSR1, or `launch` has more hosts for the job.
 
+    All ranks must call it, and get one answer. If that is true, the script should save and exit.
     The first call installs the handlers, after which those signals no longer end the process.
     """
     if not isinstance(kvstore, Horovod):
@@ -48,7 +54,13 @@ def preempted(kvstore: Horovod) -> bool:
             library().kvstore_hvd_spare_children()
     note = handshake.Note("preempted()", {})
     group = internals(kvstore).model_group
-    count = int(handshake.attend(group, lambda: note, [_Handler.signalled]).sums[0])
+    reasons = [_Handler.signalled, events.is_asked_to_grow()]
+    count, asked = map(int, handshake.attend(group, lambda: note, reasons).sums)
+    first_call = _send_once("listening", str(group.size))
+    if time.monotonic() - first_call > _SETTLING_SECONDS:
+        _send_once("settled")
+    if asked:
+        _send_once("stopping to grow")
     if count and not _Handler.reported:
         _Handler.reported = True
         events.send("preempted")
@@ -56,7 +68,14 @@ def preempted(kvstore: Horovod) -> bool:
             log.ending(
                 f"The job is preempted: {count} of {group.size} ranks had SIGTERM or SIGUSR1."
             )
-    return bool(count)
+    return bool(count or asked)
+
+
+@functools.cache
+def _send_once(event: str, text: str = "") -> float:
+    """Returns when it was sent."""
+    events.send(event, text)
+    return time.monotonic()
 
 
 def remove_handlers() -> None:

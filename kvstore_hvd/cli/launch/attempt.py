@@ -25,6 +25,7 @@ import psutil
 from kvstore_hvd import native
 from kvstore_hvd.cli.launch import horovodrun, rank
 from kvstore_hvd.cli.launch.flags import CommandLine
+from kvstore_hvd.cli.launch.growth import Growth
 from kvstore_hvd.cli.launch.output import JobState, Lines, say
 from kvstore_hvd.cli.run import hash_variables
 
@@ -36,12 +37,13 @@ _TICK = 0.1
 class Attempt:
     """Passes the job's output out and signals in, and leaves no process behind."""
 
-    def __init__(self, line: CommandLine, hosts: dict[str, int]) -> None:
+    def __init__(self, line: CommandLine, hosts: dict[str, int], growth: Growth) -> None:
         self._name = uuid.uuid4().hex
         self.state = JobState(rank.mark(self._name), line.splits)
-        self._line, self._hosts = line, hosts
+        self._line, self._hosts, self._growth = line, hosts, growth
+        growth.begin(hosts)
         self._passed_on = 0, 0  # so many signals, to so many ranks
-        self._senders: list[tuple[str, subprocess.Popen[bytes]]] = []
+        self._senders: list[tuple[str, int, subprocess.Popen[bytes]]] = []
         command = rank.program("supervise", self._name, rank.encode(line.command))
         settings = json.dumps(
             {**line.overrides(hosts), "command": command, "tags_output": not line.splits}
@@ -73,12 +75,17 @@ class Attempt:
                 started = self.state.hosts
                 if overdue or signals.count(signal.SIGINT) > 1 or (signals and not started):
                     break
+                if self._growth.is_stuck(self.state):
+                    break
+                if not signals and self._growth.should_ask(self.state):
+                    self._send(rank.GROW)
                 self._pass_on_signals(list(signals))
                 self._check_senders()
         finally:
             gave_up = self._process.poll() is None
             self._process.kill()
             status = self._process.wait()
+            self._growth.stop_looking()
             _kill_descendants()
         while streams.get_map() and self._pump(streams):
             pass
@@ -113,27 +120,34 @@ class Attempt:
             sent -= 1  # a rank that has started since then needs the last one too
         for turn in range(sent, len(signals)):
             number = signal.SIGTERM if signals[turn] == signal.SIGHUP else signals[turn]
-            request = rank.request(signal.Signals(number), turn)
-            command = rank.program("signal", self._name, str(request))
-            # A host's own name need not resolve, so it serves only where the user gave none.
-            for host in self._hosts or set(self.state.hosts):
-                sender = subprocess.Popen(
-                    self._line.on_host(host, command),
-                    shell=True,
-                    stdin=subprocess.DEVNULL,
-                    start_new_session=True,
-                )
-                self._senders.append((host, sender))
+            self._send(rank.request(signal.Signals(number), turn))
+
+    def _send(self, request: int) -> None:
+        command = rank.program("signal", self._name, str(request))
+        # A host's own name need not resolve, so it serves only where the user gave none.
+        for host in self._hosts or set(self.state.hosts):
+            sender = subprocess.Popen(
+                self._line.on_host(host, command),
+                shell=True,
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            self._senders.append((host, request, sender))
 
     def _check_senders(self) -> None:
-        for host, sender in list(self._senders):
+        for host, request, sender in list(self._senders):
             if sender.poll() is None:
                 continue
-            self._senders.remove((host, sender))
-            if sender.returncode:
+            self._senders.remove((host, request, sender))
+            if not sender.returncode:
+                continue
+            cause = f"the login has ended with status {sender.returncode}. Check ssh"
+            if request == rank.GROW:
+                say(f"cannot ask the ranks on {host} to save: {cause}.")
+            else:
                 say(
-                    f"cannot reach the ranks on {host}, which have not had the signal: the login "
-                    f"has ended with status {sender.returncode}. Check ssh, and send it again."
+                    f"cannot reach the ranks on {host}, which have not had the signal: {cause}, "
+                    "and send it again."
                 )
 
 

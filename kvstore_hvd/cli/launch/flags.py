@@ -10,7 +10,6 @@ import os
 import shlex
 import shutil
 import socket
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +22,7 @@ from kvstore_hvd import hooks
 from kvstore_hvd.cli.launch import hosts
 from kvstore_hvd.cli.run import BALANCE_NEEDS_SPLIT
 
-_DISCOVERY_SECONDS = 60
+_GROW_AFTER = 60
 _OWN = argparse.ArgumentParser(
     "kvstore-hvd launch",
     "%(prog)s -np N [--split [--balance]] [--restarts K] [horovodrun's flags] script.py [ARG ...]",
@@ -43,10 +42,13 @@ _OWN.add_argument(
 _OWN.add_argument(
     "--restarts", type=int, default=0, metavar="K", help="start a failed job again, up to K times"
 )
-
-
-class NoHostsError(RuntimeError):
-    """There are too few hosts for a start."""
+_OWN.add_argument(
+    "--grow-after",
+    type=float,
+    metavar="SECONDS",
+    help="restart a job that calls preempted on more hosts, once --host-discovery-script has "
+    f"listed them for so long (default: {_GROW_AFTER}; inf for never)",
+)
 
 
 class CommandLine(NamedTuple):
@@ -57,6 +59,7 @@ class CommandLine(NamedTuple):
     settings: argparse.Namespace
     command: list[str]
     splits: bool
+    grow_after: float
 
     @classmethod
     def read(cls, words: Sequence[str]) -> CommandLine:
@@ -76,36 +79,39 @@ class CommandLine(NamedTuple):
             sys.exit("kvstore-hvd launch: give the number of ranks, at least 1, as in `-np 2`.")
         if own.restarts < 0:
             sys.exit("kvstore-hvd launch: --restarts must not be negative.")
+        if own.grow_after is not None and not settings.host_discovery_script:
+            sys.exit("kvstore-hvd launch: --grow-after needs --host-discovery-script.")
+        grow_after = _GROW_AFTER if own.grow_after is None else own.grow_after
+        if not grow_after >= 0:
+            sys.exit("kvstore-hvd launch: --grow-after takes 0 or more seconds, or inf for never.")
         command = _runnable(list(words[start:]))
         if own.split:
             command = _splitting(command, own.balance)
         elif own.balance:
             sys.exit(f"kvstore-hvd launch: {BALANCE_NEEDS_SPLIT}")
-        return cls(own.restarts, flags, settings, command, own.split)
+        return cls(own.restarts, flags, settings, command, own.split, grow_after)
 
-    def hosts_now(self) -> dict[str, int]:
-        """The ranks that each host gets in the next start. Empty if no flag names any host."""
-        settings = self.settings
-        least = settings.min_num_proc or settings.num_proc
-        most = settings.max_num_proc or settings.num_proc or sys.maxsize
-        if settings.host_discovery_script:
-            found = self._discover()
-        elif settings.hosts or settings.hostfile:
-            found = self._listed()
-        else:
+    @property
+    def least_ranks(self) -> int:
+        return self.settings.min_num_proc or self.settings.num_proc
+
+    @property
+    def most_ranks(self) -> int:
+        return self.settings.max_num_proc or self.settings.num_proc or sys.maxsize
+
+    def lack_of_room(self, slots: dict[str, int]) -> str | None:
+        if (room := sum(slots.values())) >= self.least_ranks:
+            return None
+        return f"the hosts have room for {room} ranks, and the job needs {self.least_ranks}"
+
+    def fixed_hosts(self) -> dict[str, int]:
+        """The slots of -H or --hostfile, if any. All count, as --mpi-args may place ranks."""
+        if not (self.settings.hosts or self.settings.hostfile):
             return {}
-        if (room := sum(found.values())) < least:
-            problem = f"the hosts have room for {room} ranks, and the job needs {least}"
-            if settings.host_discovery_script:
-                raise NoHostsError(problem)
+        found = self._listed()
+        if problem := self.lack_of_room(found):
             sys.exit(f"kvstore-hvd launch: {problem}. Give them more slots, or lower -np.")
-        if not settings.host_discovery_script:
-            return found  # --mpi-args may deal the ranks to them in another way
-        taken: dict[str, int] = {}
-        for host, slots in found.items():
-            if share := min(slots, most - sum(taken.values())):
-                taken[host] = share
-        return taken
+        return found
 
     def overrides(self, slots: dict[str, int]) -> dict[str, object]:
         """The settings of horovodrun's that make it use these hosts."""
@@ -138,19 +144,6 @@ class CommandLine(NamedTuple):
             return hosts.from_file(hosts.parse(lines), settings.slots, settings.num_proc)
         except (OSError, ValueError) as error:
             sys.exit(f"kvstore-hvd launch: {settings.hostfile or '-H'}: {error}")
-
-    def _discover(self) -> dict[str, int]:
-        script = self.settings.host_discovery_script
-        try:
-            # Horovod takes a command for a shell here.
-            output = subprocess.check_output(script, shell=True, timeout=_DISCOVERY_SECONDS)
-            return hosts.from_script(hosts.parse(hosts.lines_of(output)), self.settings.slots)
-        except subprocess.SubprocessError as error:
-            if getattr(error, "returncode", 0) in (126, 127):
-                sys.exit(f"kvstore-hvd launch: cannot run {script!r}. Give an executable's path.")
-            raise NoHostsError(f"the discovery script has failed: {error}") from None
-        except ValueError as error:
-            sys.exit(f"kvstore-hvd launch: the discovery script's output: {error}")
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:

@@ -64,11 +64,21 @@ class JobState:
         self.hosts: list[str] = []  # for each rank that has started, its host's own name
         self.cause = ""
         self.is_ending = False  # whether a rank has given the job up
-        self.is_preempted = False
+        self.have_ranks_met = False
+        self.listening_sizes: set[int] = set()  # of the stores that `preempted` was called on
+        self.has_settled = False  # whether it has been called for some minutes
+        self.has_stopped_to_grow = False  # whether it was true because we had asked
+        self._has_seen_signal = False  # whether it was true because of a signal
+        self._is_signalled = False
         self.status = 0  # of the first rank that has failed
         self.first_end = ""  # which rank that was, and how it ended
         self.have_all_failed = False  # under --split, where rank 0 then speaks for them
         self._mark, self._has_one_voice = mark.encode(), has_one_voice
+
+    @property
+    def is_preempted(self) -> bool:
+        """A job that is saving in order to grow will not call `preempted` again."""
+        return self._has_seen_signal or (self.has_stopped_to_grow and self._is_signalled)
 
     def read(self, line: bytes) -> bytes:
         """Returns what the user is to see of the line."""
@@ -87,12 +97,26 @@ class JobState:
         # MPICH's tag is a number in brackets.
         return text + b"\n" if words.strip(b"[0123456789]") else b""
 
+    def ending(self, status: int) -> str:
+        return f"status {status}: {self.cause}".rstrip(": ")
+
     def _note(self, record: dict[str, Any]) -> None:
         event, status = record["event"], record.get("status", 0)
         if event == "started":
             self.hosts.append(record["host"])
         elif event == "preempted":
-            self.is_preempted = True
+            self._has_seen_signal = True
+        elif event == "signalled":
+            # After a failure, the signal is the launcher's own, which ends the other ranks.
+            self._is_signalled |= not (self.status or self.is_ending)
+        elif event == "met":
+            self.have_ranks_met = True
+        elif event == "listening":
+            self.listening_sizes.add(int(record["text"]))
+        elif event == "settled":
+            self.has_settled = True
+        elif event == "stopping to grow":
+            self.has_stopped_to_grow = True
         elif event == "all failed":
             self.have_all_failed = True
         elif event == "failed":

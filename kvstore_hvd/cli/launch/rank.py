@@ -23,6 +23,7 @@ import resource
 import select
 import signal
 import socket
+import stat
 import sys
 
 PASSED_ON = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
@@ -30,6 +31,7 @@ PASSED_ON = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
 # asks for one by a real-time signal, which also numbers the request, so it can safely ask twice.
 _TURNS = 8
 _REQUESTS = range(signal.SIGRTMIN, signal.SIGRTMIN + _TURNS * len(PASSED_ON))
+GROW = _REQUESTS.stop  # asks for a save before a restart on more hosts; no signal reaches the rank
 _RANK_VARIABLES = "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
@@ -58,13 +60,14 @@ class Supervisor:
         self._store: int | None = None  # the process that has made the store
         self._statuses: dict[int, int] = {}
         self._have_all_failed = False
+        self._has_stopped_to_grow = False
         os.environ["KVSTORE_HVD_EVENTS"] = f"/proc/{os.getpid()}/fd/{events_end}"
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
         self._child = _start(command)
 
         self._signals, signals_end = os.pipe2(os.O_NONBLOCK)
         signal.set_wakeup_fd(signals_end)
-        for number in (*PASSED_ON, *_REQUESTS, signal.SIGCHLD):
+        for number in (*PASSED_ON, *_REQUESTS, GROW, signal.SIGCHLD):
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self._tell({"event": "started", "host": socket.gethostname()})
@@ -100,6 +103,7 @@ class Supervisor:
         *lines, self._unread = (self._unread + os.read(self._events, 1 << 16)).split(b"\n")
         for record in map(json.loads, lines):
             self._have_all_failed |= record["event"] == "all failed"
+            self._has_stopped_to_grow |= record["event"] == "stopping to grow"
             if record["event"] != "store":
                 self._tell(record)
                 continue
@@ -107,9 +111,14 @@ class Supervisor:
             # A shell script's next program must not begin a run in a job that is told to end.
             if self._served and self._store != self._child:
                 self._pass_on(self._served[-1])
+            elif self._has_stopped_to_grow:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(record["pid"], signal.SIGKILL)  # SIGTERM might pass for a preemption
 
     def _serve(self, number: int) -> None:
-        if number in _REQUESTS and number not in self._served:
+        if number == GROW:
+            os.fchmod(self._events, stat.S_IRWXU)  # as process/events.py explains
+        elif number in _REQUESTS and number not in self._served:
             self._served.append(number)
             self._pass_on(number)
 
