@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from dataclasses import dataclass
@@ -71,6 +72,7 @@ def switch_variable(variable: str) -> bool | None:
     return _parse("average", variable, text) if text.strip() else None
 
 
+@functools.cache  # MXNet too reads it only once
 def is_naive_engine() -> bool:
     """Under this engine each operation, a collective too, blocks until it is done."""
     return os.environ.get("MXNET_ENGINE_TYPE", "").startswith("NaiveEngine")

@@ -77,6 +77,7 @@ class Gradients:
         self.trainable = [param for param in trainable if not param.sums_itself]
         self.self_summed = [param for param in trainable if param.sums_itself]
         self.on_several_devices = {param for param in params if len(param.arrays()) > 1}
+        self.contexts = {array.context for param in self.trainable for array in param.arrays()}
         pagers = (param.placement.pager for param in trainable)
         self.pagers: list[WeightPager] = list(dict.fromkeys(filter(None, pagers)))
         self._everything = trainable if self.self_summed else self.trainable

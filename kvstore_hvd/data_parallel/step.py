@@ -65,7 +65,7 @@ def run(replica: Replica, batch_size: float, ignore_stale: bool) -> None:
     state = step.find_state()
     header = step.agree(state, batch_size)
     step.sum(header)
-    update(replica, ignore_stale)
+    _update(replica, ignore_stale)
 
 
 @mxcompat.untracked()
@@ -78,6 +78,10 @@ def sum_gradients(replica: Replica, batch_size: float | None = None) -> None:
 @mxcompat.untracked()
 def update(replica: Replica, ignore_stale: bool) -> None:
     """The last phase. It also comes alone, after `follow` or a `sum_gradients` for an update."""
+    _update(replica, ignore_stale)
+
+
+def _update(replica: Replica, ignore_stale: bool) -> None:
     replica.count_step()
     span, replica.span = replica.span, None
     overflowed = replica.overflow_test()
@@ -185,8 +189,8 @@ class _Step:
             gradients.sum_dense(new, self._scatters and not summed, bool(header.reads_gradients))
             if not self._leaves_last_stage(new):
                 gradients.dense.finish()
-            for array in new[0].arrays():
-                job.current().cores.apply(array.context)
+            for context in gradients.contexts:
+                job.current().cores.apply(context)
         gradients.sum_rows(new)
         history.passes_since_sum = 0
         if self._leader is not None:

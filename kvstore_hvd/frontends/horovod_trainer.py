@@ -119,7 +119,10 @@ def attach(trainer: Trainer, replica: TrainerReplica) -> None:
 
 def _is_patched(name: str) -> bool:
     """Whether the script has replaced a public method in Trainer itself, which ours would hide."""
-    return not name.startswith("_") and hooks.unwrapped(vars(Trainer)[name]) is not _STOCK[name]
+    method = vars(Trainer)[name]
+    if method is _STOCK[name] or name.startswith("_"):
+        return False
+    return hooks.unwrapped(method) is not _STOCK[name]
 
 
 @hooks.feature("for a subclass of Trainer")

@@ -98,8 +98,7 @@ class Pass:
     def update(self, kernel: Kernel, rates: np.ndarray, after: Sum | None = None) -> None:
         """`rates` has rows of a learning rate, a weight decay and a count of updates."""
         settings = (ctypes.c_double * 9)(*kernel[1:4], *kernel.own)
-        table = ctypes.c_void_p(rates.ctypes.data)
-        self._queue(after or _NO_SUM, kernel.name.encode(), settings, table)
+        self._queue(after or _NO_SUM, kernel.name.encode(), settings, rates.tobytes())
 
     def _queue(self, how: Sum, *rule: object) -> None:
         check_call(library().kvstore_hvd_pass(self._plan, self._device, ctypes.byref(how), *rule))

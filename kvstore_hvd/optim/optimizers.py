@@ -25,7 +25,7 @@ _BOOKKEEPING = {
     *("num_update", *counting.COUNTS),
     *("lr_scheduler", "param_dict", "rescale_grad", "sym_info", "allow_np_array"),
 }
-_PLAIN = (int, float, str, bool, type(None))
+_PLAIN = (int, float, str, bool, type(None), np.number)
 
 
 class Division(enum.Enum):
@@ -61,18 +61,20 @@ def settings(optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Any]]:
     own: dict[str, Any] = {"the optimizer": type(optimizer).__name__}
     added: dict[str, Any] = {}
     for name, value in vars(optimizer).items():
-        if name not in _BOOKKEEPING and (is_plain(value) or name in ("lr_mult", "wd_mult")):
+        if name in _BOOKKEEPING:
+            continue
+        if name in ("lr_mult", "wd_mult"):
+            # Module keeps these by name, and automatic prefixes may differ between the ranks.
+            own[name] = sorted(value.values()) if value else []
+        elif isinstance(value, _PLAIN) or is_plain(value):  # every step asks, so this saves calls
             (own if name in known else added)[name] = value
-    # Module keeps these by name, and automatic prefixes may differ between the ranks.
-    for name in ("lr_mult", "wd_mult"):
-        own[name] = sorted(own[name].values()) if own.get(name) else []
     return own, added
 
 
 def is_plain(value: Any) -> bool:
     if isinstance(value, (tuple, list)):
         return all(map(is_plain, value))
-    return isinstance(value, (*_PLAIN, np.number))
+    return isinstance(value, _PLAIN)
 
 
 @functools.cache
