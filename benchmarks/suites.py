@@ -35,9 +35,9 @@ def optimizers(rounds):
 
 
 def module(rounds):
-    """Horovod's contenders use its DistributedOptimizer here. A Module hands that one tensor at a
+    """Horovod's contender uses its DistributedOptimizer here. With Adam that gets one tensor at a
     time, so groups make no difference."""
-    names = ["ours", "dist_sync", "hvd", "hvd tuned"]
+    names = ["ours", "dist_sync", "hvd tuned"]
     return race({Case("module step", "resnet50", "adam"): names}, rounds)
 
 
