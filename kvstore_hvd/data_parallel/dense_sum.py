@@ -14,6 +14,7 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.job import host
 from kvstore_hvd.native import clock
+from kvstore_hvd.native.packing import trace_of
 from kvstore_hvd.native.passes import Sum
 from kvstore_hvd.options import Options
 from kvstore_hvd.params.provenance import Gradient, zero
@@ -122,7 +123,7 @@ class DenseSum:
         if self.started and self.shared_memory and self.started[-1] in self.shared_memory.buckets:
             self._trace = self.shared_memory.host.board
         elif self.started and self._group.size > 1:
-            self._trace = _last_gradient(self.started[-1]).reshape(-1)[:1].copy()
+            self._trace = trace_of(_last_gradient(self.started[-1]))
 
     def raise_earlier_error(self) -> None:
         """MXNet skips a collective whose input failed, and tells nobody until the result is

@@ -69,6 +69,17 @@ def copy_bytes(source: NDArray, target: NDArray, size: int, device: int) -> None
     check_call(library().kvstore_hvd_copy(device, ctypes.byref(table), 1, False))
 
 
+def trace_of(array: NDArray) -> NDArray:
+    """A tiny array that is ready once `array` is, and fails if that has. Unlike `array` itself, it
+    does not wait for later writes."""
+    context = array.context
+    if not devices.is_host(context):
+        return array.reshape(-1)[:1].copy()
+    trace = mx.nd.empty((1,), context)
+    copy_bytes(array, trace, 0, context.device_id)
+    return trace
+
+
 def checksum_of(array: NDArray) -> NDArray:
     """One int64, which like any operator's result is not waited for."""
     total = mx.nd.zeros(1, mx.cpu(), "int64")
