@@ -3,6 +3,10 @@
 #include <cstdint>
 #include <cstring>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "checksum.h"
 #include "engine.h"
 
@@ -37,6 +41,32 @@ class Copies : public Task {
   std::vector<Copy> copies_;
 };
 
+// A copy that is written past the caches. The target must be a whole array, which MXNet aligns.
+class ColdCopy : public Task {
+ public:
+  ColdCopy(Handle source, Handle target, int64_t bytes)
+      : source_(use(source)), target_(use(target)), bytes_(bytes) {}
+
+ private:
+  void run() override {
+    const char* source = values_of<char>(source_);
+    char* target = values_of<char>(target_);
+    int64_t done = 0;
+#ifdef __SSE2__
+#pragma GCC unroll 4
+    for (const int64_t whole = bytes_ / 16 * 16; done < whole; done += 16) {
+      const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + done));
+      _mm_stream_si128(reinterpret_cast<__m128i*>(target + done), bytes);
+    }
+    _mm_sfence();
+#endif
+    std::memcpy(target + done, source + done, bytes_ - done);
+  }
+
+  const Handle source_, target_;
+  const int64_t bytes_;
+};
+
 class Checksum : public Task {
  public:
   Checksum(Handle array, int64_t bytes, Handle total)
@@ -58,6 +88,10 @@ extern "C" void kvstore_hvd_connect(const Mxnet* functions) { engine = *function
 extern "C" int kvstore_hvd_copy(int device, const void* copies, int count, int is_urgent) {
   Task* task = new Copies(static_cast<const Copy*>(copies), count);
   return task->queue(task, device, "kvstore_hvd_copy", is_urgent);
+}
+
+extern "C" int kvstore_hvd_cold_copy(int device, Handle source, Handle target, int64_t bytes) {
+  return (new ColdCopy(source, target, bytes))->push(device, "kvstore_hvd_cold_copy");
 }
 
 extern "C" int kvstore_hvd_checksum(Handle array, int64_t bytes, Handle total) {

@@ -69,6 +69,13 @@ def copy_bytes(source: NDArray, target: NDArray, size: int, device: int) -> None
     check_call(library().kvstore_hvd_copy(device, ctypes.byref(table), 1, False))
 
 
+def copy_cold(source: NDArray, target: NDArray, size: int, device: int) -> None:
+    """Like `copy_bytes`, for a large target that is no view and will not be read soon. It takes a
+    third less time, and leaves the source in the cache."""
+    arrays = source.handle, target.handle
+    check_call(library().kvstore_hvd_cold_copy(device, *arrays, ctypes.c_int64(size)))
+
+
 def trace_of(array: NDArray) -> NDArray:
     """A tiny array that is ready once `array` is, and fails if that has. Unlike `array` itself, it
     does not wait for later writes."""

@@ -8,11 +8,13 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd import devices, mxcompat
 from kvstore_hvd.arrays import byte_size
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.native.packing import copy_bytes
+from kvstore_hvd.native.packing import copy_bytes, copy_cold
 from kvstore_hvd.reduce.encoded_sum import EncodedSum
 
 # Below this, a copy costs less than making a flat view of the script's array.
 _LEAST_IN_PLACE_BYTES = 128 << 10
+# From here on, the two arrays would crowd each other out of the cache.
+_LEAST_COLD_BYTES = 8 << 20
 
 
 class KeyBuffer:
@@ -53,7 +55,11 @@ class KeyBuffer:
                     total /= group.size
         else:
             group.allreduce(self.flat, name, priority=priority)
-        copy_bytes(*((out, self.flat) if in_place else (self.flat, out)), self._bytes, device)
+        if in_place:
+            keep = copy_cold if self._bytes >= _LEAST_COLD_BYTES else copy_bytes
+            keep(out, self.flat, self._bytes, device)
+        else:
+            copy_bytes(self.flat, out, self._bytes, device)
 
     def release(self) -> None:
         """Keeps one element, which is enough for the next buffer to wait for."""

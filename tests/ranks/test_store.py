@@ -97,7 +97,7 @@ def test_an_array_larger_than_one_message(kv):
     assert_array_equal(own.asnumpy(), expected)
 
 
-@pytest.mark.parametrize("length", [3, 40_000, 4_200_000])
+@pytest.mark.parametrize("length", [3, 40_000, 4_200_003])
 @pytest.mark.parametrize("average", [False, True])
 @pytest.mark.by_horovod(False)
 def test_a_pull_gives_the_last_sum_whatever_became_of_its_output(length, average):
