@@ -5,11 +5,13 @@ import statistics
 from matplotlib.figure import Figure
 
 from benchmarks import projection
-from benchmarks.scripts import ONE_PROCESS, SPLIT
+from benchmarks.scripts import BALANCED, EQUAL, ONE_PROCESS, SPLIT
 from benchmarks.suites import MODELS, ONE_RANK, PASSES, PEERS, SUITES, TUNED
 
 TITLES = {
     "unmodified": "An unmodified script: a step of ResNet-18 on 32 images of 128 px in all",
+    "uneven": "One of 2 ranks shares its core: ResNet-18 on 32 images of 96 px in all",
+    "uneven_loader": "One of 2 ranks shares its core: ResNet-18 on 32 images of 128 px in all",
     "step": "Whole step, one host",
     "optimizers": "Whole step with other optimizers, one host",
     "module": "Whole step of a Module, one host",
@@ -61,6 +63,8 @@ def section(name, results):
     body = {
         "unmodified": _gains_of_splitting,
         "traffic": _bytes_by_ranks,
+        "uneven": _gain_of_balance,
+        "uneven_loader": _gain_of_balance,
         "sizes": _bandwidths,
         "memory": _memory,
         "weights_memory": _memory,
@@ -122,6 +126,13 @@ def _gains_of_splitting(rows):
         ]
         lines.append([workload, *cells, *gains])
     return _table(["", *results, "gain over one core", "gain over two threads"], lines)
+
+
+def _gain_of_balance(rows):
+    (results,) = _by_case(rows).values()
+    gain = results[EQUAL]["ms"] / results[BALANCED]["ms"]
+    line = [rows[0]["workload"], *map(_time, results.values()), f"**{gain:.2f}x**"]
+    return _table(["", *results, "gain, of a possible 1.5x"], [line])
 
 
 def _bandwidths(rows):

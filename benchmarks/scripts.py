@@ -64,29 +64,31 @@ def race_scripts(rounds):
             yield from _take_turns(front_end, scripts, rounds, TURN)
 
 
-def race_uneven(rounds, batch=32, pixels=96):
+def race_uneven_split(rounds):
+    run, script = ["kvstore-hvd", "run", "--split"], [SCRIPT, "Gluon", 32, 96]
+    return _race_uneven("--split", [*run, *script], [*run, "--balance", *script], rounds)
+
+
+def race_uneven_loader(rounds):
+    script = [sys.executable, LOADER_SCRIPT, 32, 128]
+    return _race_uneven("DistributedLoader", script, [*script, "balance"], rounds)
+
+
+def _race_uneven(workload, equal, balanced, rounds):
     """Each rank has one core, and the second shares its own with a busy process."""
     first, second = (("taskset", "--cpu-list", n) for n in sorted(os.sched_getaffinity(0))[:2])
-    splitting = "kvstore-hvd", "run", "--split"
-    programs = {
-        "--split": {
-            EQUAL: [*splitting, SCRIPT, "Gluon", batch, pixels],
-            BALANCED: [*splitting, "--balance", SCRIPT, "Gluon", batch, pixels],
-        },
-        "DistributedLoader": {
-            EQUAL: [sys.executable, LOADER_SCRIPT, batch, pixels],
-            BALANCED: [sys.executable, LOADER_SCRIPT, batch, pixels, "balance"],
-        },
-    }
-    for workload, contenders in programs.items():
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(Script([*second, sys.executable, "-c", "while True: pass"], {}))
-            scripts = {}
-            for name, program in contenders.items():
-                ranks = *first, *program, ":", "-np", 1, *second, *program
-                scripts[name] = stack.enter_context(Script([*launcher(1, "mpirun"), *ranks], {}))
-                scripts[name].steps(WARM_UP if name == BALANCED else 1)
-            yield from _take_turns(workload, scripts, rounds, 1)
+    with contextlib.ExitStack() as stack:
+
+        def warmed_up(program):
+            ranks = *first, *program, ":", "-np", 1, *second, *program
+            script = stack.enter_context(Script([*launcher(1, "mpirun"), *ranks], {}))
+            script.steps(WARM_UP)
+            return script
+
+        scripts = {EQUAL: warmed_up(equal)}  # which is sooner done with the core to itself
+        stack.enter_context(Script([*second, sys.executable, "-c", "while True: pass"], {}))
+        scripts[BALANCED] = warmed_up(balanced)
+        yield from _take_turns(workload, scripts, rounds, 1)
 
 
 def _take_turns(workload, scripts, rounds, steps):

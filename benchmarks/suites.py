@@ -7,7 +7,7 @@ from harness.launch import launcher, run
 
 from benchmarks.jobs import DELAY, GIGABIT, GLOO, TORCH_PYTHON, Job
 from benchmarks.race import Case, race
-from benchmarks.scripts import race_scripts
+from benchmarks.scripts import race_scripts, race_uneven_loader, race_uneven_split
 
 OURS = ["ours", "ours sharded"]
 HOROVOD = ["hvd", "hvd 1 group"]
@@ -189,6 +189,14 @@ def unmodified(rounds):
     return race_scripts(rounds)
 
 
+def uneven(rounds):
+    return race_uneven_split(rounds)
+
+
+def uneven_loader(rounds):
+    return race_uneven_loader(rounds)
+
+
 def slicing(rounds):
     options = {
         "2 slices": {"contender": "ours", "env": ONE_THREAD},
@@ -273,6 +281,8 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         unmodified,
+        uneven,
+        uneven_loader,
         step,
         optimizers,
         module,
