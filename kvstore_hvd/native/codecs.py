@@ -72,6 +72,7 @@ class DigitPasses:
         self._sums = mx.nd.array(digits.sums, flat.context, "float32") if digits.tallied else None
         sizes = len(digits.levels), digits.rows, digits.columns, digits.planes
         form = _Digits(*sizes, (*digits.bounds, math.inf)[:2], digits.levels, largest_residual)
+        self._settings: dict[str, Any]
         self._settings = {"sums": handle(self._sums), "ranks": digits.ranks, "digits": form}
 
     def quantize(self, messages: NDArray) -> None:

@@ -27,7 +27,7 @@ class DigitOperators:
 
     def quantize(self, messages: NDArray) -> None:
         unsent, parts = self._unsent(), self._digits.parts
-        finite = all_finite(unsent).reshape((1, 1)).tile((parts, 1))
+        finite = mx.nd.tile(all_finite(unsent), (parts, 1))
         packed = _pack(self._digits_of(unsent), self._places)
         mx.nd.concat(packed, finite, dim=1).reshape(-1).copyto(messages)
 
@@ -55,7 +55,7 @@ class DigitOperators:
         return unsent.reshape((self._digits.parts, self._digits.rows, -1))
 
     def _digits_of(self, unsent: NDArray) -> NDArray:
-        return sum(unsent > bound for bound in self._digits.bounds)
+        return mx.nd.add_n(*(unsent > bound for bound in self._digits.bounds))
 
     def _add(self, messages: NDArray) -> NDArray:
         total = mx.nd.zeros((self._digits.rows, self._digits.columns), messages.context)
@@ -66,9 +66,8 @@ class DigitOperators:
     def _read_tallies(self, tallies: NDArray) -> NDArray:
         ranks, count = self._digits.ranks, self._digits.planes
         planes = tallies.reshape((ranks, -1))[:, :-1].reshape((ranks, count, -1))
-        positions: NDArray = sum(
-            mx.nd.take(self._bits, planes[:, plane], axis=1) * 2**plane for plane in range(count)
-        )
+        bits = (mx.nd.take(self._bits, planes[:, plane], axis=1) for plane in range(count))
+        positions = mx.nd.add_n(*(bit * 2**plane for plane, bit in enumerate(bits)))
         in_order = positions.reshape((8, ranks * self._digits.rows, -1)).swapaxes(0, 1)
         return mx.nd.take(self._sums, in_order)
 
