@@ -6,6 +6,8 @@ import pytest
 from fuzz import campaign, comparison, programs, trials
 from harness.table import JOBS
 
+from kvstore_hvd.model_parallel.pipeline.executor import Executor
+
 pytestmark = [pytest.mark.by_horovod, pytest.mark.under_gloo, pytest.mark.splits]
 
 SEEDS = 32
@@ -56,6 +58,8 @@ def test_the_tester_sees_a_part_of_the_plugin_left_out(kv, monkeypatch, function
     drawn = (programs.draw(seed, 2, sharded_weights=False) for seed in itertools.count())
     chosen = list(itertools.islice(filter(needs_it, drawn), 3))
     monkeypatch.setattr(f"kvstore_hvd.{function}", lambda *_: contextlib.nullcontext())
+    # A Pipeline would notice other masks by itself, before the tester could.
+    monkeypatch.setattr(Executor, "_check_repeated", lambda _: None)
     outcomes = trials.Trials(kv).outcomes(chosen)
     differences = [outcome.reason for outcome in outcomes if outcome.kind == trials.DIFFERS]
     assert any(" raised " not in reason for reason in differences), outcomes

@@ -27,7 +27,8 @@ def side_by_side(rank, work, count=2):
         with mx.Context(context), mx.np_shape(numpy_mode), mx.util.np_array(numpy_mode):
             return work(number)
 
-    with ThreadPoolExecutor(count) as pool:
+    # Python would name the threads by the pools that this rank has made, in earlier tests too.
+    with ThreadPoolExecutor(count, "worker") as pool:
         return list(pool.map(run, range(count)))
 
 

@@ -4,6 +4,7 @@ import collections
 import gzip
 import http.server
 import re
+import tempfile
 import threading
 from pathlib import Path
 
@@ -42,8 +43,14 @@ def server():
         server.shutdown()
 
 
-def test_a_script_leaves_what_one_process_does(tmp_path, server):
-    (temporary := tmp_path / "temporary").mkdir()
+@pytest.fixture
+def temporary():
+    """A DataLoader's workers put sockets there, for which tmp_path may be too long."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def test_a_script_leaves_what_one_process_does(tmp_path, temporary, server):
     variables = {"no_proxy": "127.0.0.1", "TMPDIR": str(temporary), "PYTHONHASHSEED": ""}
     # Python shows these only for a call from the script itself, and ours may lie between.
     variables["PYTHONWARNINGS"] = "ignore::DeprecationWarning"
