@@ -84,7 +84,7 @@ def test_the_mean_of_many_losses_in_float16():
 
 @pytest.mark.filterwarnings("ignore:.*ragged")
 def test_numpy_takes_an_ndarray_and_never_loses_its_gradient():
-    with mx.util.np_shape(False):
+    with mx.util.np_array(False), mx.util.np_shape(False):
         x = mx.nd.array([1, 2])
         assert np.array_equal(x, x.copy()) and not np.array_equal(x, -x)
         with mx.autograd.record():

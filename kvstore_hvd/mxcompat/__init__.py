@@ -7,6 +7,7 @@ from kvstore_hvd.mxcompat.arrays import (
     load_arrays,
     shares_memory,
     storage_id,
+    with_rows,
 )
 from kvstore_hvd.mxcompat.autograd import (
     BACKWARD,

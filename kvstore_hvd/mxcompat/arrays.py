@@ -6,6 +6,7 @@ import ctypes
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
+from mxnet.ndarray.sparse import RowSparseNDArray
 
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
 
@@ -19,6 +20,13 @@ VIEW_METHODS = (
 def legacy(array: NDArray) -> NDArray:
     """The same memory as an `mx.nd` array, the only class used inside the plugin."""
     return array.as_nd_ndarray()
+
+
+def with_rows(array: NDArray) -> RowSparseNDArray:
+    """In NumPy mode, a row_sparse gradient comes in a class that has no way to its indices."""
+    own = ctypes.c_void_p()
+    check_call(LIB.MXShallowCopyNDArray(array.handle, ctypes.byref(own)))
+    return RowSparseNDArray(own)
 
 
 def detached(handle: int) -> NDArray:

@@ -15,6 +15,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
+from mxnet.ndarray.sparse import RowSparseNDArray
 
 from kvstore_hvd import devices, mxcompat
 from kvstore_hvd.arrays import byte_size, dtype_name
@@ -126,7 +127,7 @@ class Averager:
         by_kind = collections.defaultdict(list)
         for array in arrays:
             if array.stype != "default":
-                self._average_rows(array)
+                self._average_rows(mxcompat.with_rows(array))
             elif array.size:
                 context = mx.cpu() if devices.is_host(array.context) else array.context
                 by_kind[context, dtype_name(array)].append(mxcompat.legacy(array))
@@ -154,7 +155,7 @@ class Averager:
             buffer.average(used)
             Copies([_backward(copy) for copy in inward]).run()
 
-    def _average_rows(self, gradient: Any) -> None:
+    def _average_rows(self, gradient: RowSparseNDArray) -> None:
         """Keeps every rank's rows, since a lazy update treats a row of zeros unlike none."""
         own = gradient.indices.asnumpy(), gradient.data.asnumpy()
         indices, rows = map(np.concatenate, zip(*self._group.gather_objects(own)))

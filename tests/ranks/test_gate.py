@@ -16,7 +16,7 @@ class Turn(mx.operator.CustomOp):
     """Stands where a sum would, and lasts until the test lets it end."""
 
     def forward(self, is_train, req, in_data, out_data, aux):
-        urgency = int(in_data[0].asscalar())
+        urgency = int(in_data[0].asnumpy()[0])
         begun.put(urgency)
         may_end[urgency].wait(60)
 

@@ -11,6 +11,7 @@ from split import runs, scenarios
 SCRIPT = Path(__file__).with_name("scripts") / "slow_rank.py"
 
 
+@pytest.mark.once
 def test_a_slow_rank_gets_fewer_samples_of_the_calls_that_allow_it(tmp_path):
     expected = runs.alone(tmp_path, SCRIPT).check()
     got = runs.split(tmp_path, SCRIPT, by="launch", flags=["--balance"]).check()
