@@ -16,6 +16,7 @@ LOADER_SCRIPT = Path(__file__).with_name("loader_script.py")
 SPLIT = "--split on 2 ranks"
 EQUAL, BALANCED = "equal shares", "balanced"
 ONE_PROCESS = "one process, one core", "one process, 2 threads"
+HALVES = "half the batch on each core"
 WARM_UP, TURN = 10, 3  # steps; the first trials of --split fall into the warm-up
 
 
@@ -47,20 +48,22 @@ class Script(contextlib.AbstractContextManager):
 
 
 def race_scripts(rounds):
-    stock = {"KVSTORE_HVD_AUTOLOAD": "0"}
+    one_thread = {"KVSTORE_HVD_AUTOLOAD": "0", "OMP_NUM_THREADS": "1"}
     core = "taskset", "--cpu-list", min(os.sched_getaffinity(0))
+    twice = "sh", "-c", '"$@" > /dev/null & exec "$@"', "sh"
     contenders = {
-        SPLIT: ([*launcher(2, "mpirun"), "kvstore-hvd", "run", "--split"], {}),
-        ONE_PROCESS[0]: ([*core, sys.executable], {**stock, "OMP_NUM_THREADS": "1"}),
-        ONE_PROCESS[1]: ([sys.executable], {**stock, "OMP_NUM_THREADS": "2"}),
+        SPLIT: ([*launcher(2, "mpirun"), "kvstore-hvd", "run", "--split"], 32, {}),
+        ONE_PROCESS[0]: ([*core, sys.executable], 32, one_thread),
+        ONE_PROCESS[1]: ([sys.executable], 32, {**one_thread, "OMP_NUM_THREADS": "2"}),
+        HALVES: ([*twice, sys.executable], 16, one_thread),
     }
     for front_end in ("Gluon", "Module"):
         with contextlib.ExitStack() as stack:
             scripts = {}
-            for name, (command, env) in contenders.items():
-                script = Script([*command, SCRIPT, front_end, 32, 128], env)
+            for name, (command, batch, env) in contenders.items():
+                script = Script([*command, SCRIPT, front_end, batch, 128], env)
                 scripts[name] = stack.enter_context(script)
-                scripts[name].steps(WARM_UP if name == SPLIT else 1)
+                scripts[name].steps(WARM_UP if name == SPLIT else 3)
             yield from _take_turns(front_end, scripts, rounds, TURN)
 
 
