@@ -74,7 +74,9 @@ def section(name, results):
     addenda = {"gigabit": _rate, "compression": _traffic, "hosts": _link, "efficiency": _efficiency}
     if more := addenda.get(name):
         body += "\n\n" + more(rows)
-    return f"## {TITLES[name]}\n\n{results['machines'][name]}.\n\n{body}"
+    rounds = min(len(row.get("turns", ())) for row in rows)
+    conditions = results["machines"][name] + (f"; {rounds} rounds" if rounds else "")
+    return f"## {TITLES[name]}\n\n{conditions}.\n\n{body}"
 
 
 def _by_case(rows):

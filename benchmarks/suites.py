@@ -179,10 +179,10 @@ def pipeline(rounds):
 
 def batch_norm(rounds):
     options = {name: {"contender": "ours"} for name in ("SyncBatchNorm", "BatchNorm")}
-    for batch, turns in (("8 32", rounds), ("32 128", min(rounds, 3))):
+    for batch in ("8 32", "32 128"):
         forms = {"BatchNorm": f"plain {batch}"}
         entries = {Case("batch_norm", f"resnet18 {batch}"): list(options)}
-        yield from race(entries, turns, options=options, workloads=forms)
+        yield from race(entries, rounds, options=options, workloads=forms)
 
 
 def unmodified(rounds):
