@@ -94,7 +94,7 @@ openmpi5:
 
 setup: $(VENV)/.ready
 
-$(VENV)/.ready: pyproject.toml setup.py $(wildcard $(addprefix kvstore_hvd/native/,*.h *.cc */*.c*))
+$(VENV)/.ready: pyproject.toml setup.py $(wildcard $(addprefix kvstore_hvd/native/,*.h *.cc */*.c */*.cc))
 	test -x $(BIN)/pip || { python=$$(sh scripts/find_python.sh $(PYTHON)) && "$$python" -m venv $(VENV); }
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	$(BIN)/kvstore-hvd install --mxnet $(MXNET)

@@ -106,8 +106,8 @@ def alike_ranks() -> frozenset[int]:
 
 def scripts_seeds() -> tuple[int | None, int | None]:
     """For MXNet and for NumPy, a number that tells seeds apart, or None without a seed."""
-    numpy = zlib.crc32(np.random.get_state()[1]) if _numpy_is_seeded() else None  # type: ignore
-    return _process.seed, numpy
+    state: Any = np.random.get_state()
+    return _process.seed, zlib.crc32(state[1]) if _numpy_is_seeded() else None
 
 
 def _note_seed(seed: int, for_all_contexts: bool) -> None:
