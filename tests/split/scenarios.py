@@ -162,7 +162,7 @@ def clipping_of_gradients_held_since_the_start():
         with autograd.record():
             loss = (net(normal(7, 4)) ** 2).sum()
         loss.backward()
-        norms.append(sum(float((gradient**2).sum().asnumpy()) for gradient in gradients) ** 0.5)
+        norms.append(sum((gradient**2).sum().asnumpy().item() for gradient in gradients) ** 0.5)
         for gradient in gradients:
             gradient[:] *= 1 / norms[-1]
         trainer.step(1)

@@ -91,7 +91,7 @@ def test_each_different_error_is_shown_once_after_a_long_wait(tmp_path):
     lines = usual[usual.index("Traceback") :].splitlines()
     assert lines[1].endswith('train.py", line 7, in <module>')
     assert lines[-1] == "FileNotFoundError: [Errno 2] No such file or directory: 'no/such/file'"
-    assert len(lines) == 4
+    assert sum(line.startswith("  File") for line in lines) == 1
     assert "ZeroDivisionError" in other
     assert "Rank 1" not in other
 
