@@ -308,6 +308,26 @@ print("trained")
 
 
 @pytest.mark.once
+def test_a_write_to_a_sharded_model_is_no_drift_whenever_each_rank_drops_it():
+    code = """
+import gc, kvstore_hvd
+from kit import Side, mlp
+side = Side(kvstore_hvd.create())
+kept, written = (side.start(mlp()) for _ in range(2))
+kvstore_hvd.shard_parameters(kept, side.kv)
+kvstore_hvd.shard_parameters(written, side.kv)
+written[2].bias.data()[:] += 1
+if side.kv.rank == 0:
+    del written
+    gc.collect()
+    mlp().initialize()
+side.backward(kept, 0)
+print("ended")
+"""
+    assert "ended" in launch(2, "-c", code).check()
+
+
+@pytest.mark.once
 @pytest.mark.parametrize(("given", "used"), [("^openib", "^openib,ofi"), ("^tcp", "^tcp")])
 def test_one_host_does_without_libfabric_unless_the_user_chose(given, used):
     code = "import os, kvstore_hvd; kvstore_hvd.create(); print('btl', os.environ['OMPI_MCA_btl'])"

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable, Sequence
+from typing import Callable
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
@@ -41,10 +42,13 @@ class _Watched:
     def __init__(self, ranks: Ranks, place: Hashable, label: str, array: NDArray) -> None:
         self.ranks, self.place, self.label, self.array = ranks, place, label, array
         self.before_edits: NDArray | None = None  # the checksum, once the script has replaced it
+        self.settle: Callable[[], None] | None = None
 
     @mxcompat.untracked()
     def enter_in_ledger(self) -> None:
         if job.running:
+            if self.settle:
+                self.settle()
             entry = _ledger.setdefault((self.ranks, self.place), _Entry())
             entry.label, final = self.label, checksum_of(self.array)
             add_checksum(final, entry.final)
@@ -65,16 +69,25 @@ def enter_dropped() -> None:
         _dropped.pop().enter_in_ledger()
 
 
-def watch(owner: object, ranks: Ranks, key: int, label: str, array: NDArray) -> None:
-    """All of `ranks` must call it for their `owner`s, with the same key."""
+def watch(
+    owner: object,
+    ranks: Ranks,
+    key: int,
+    label: str,
+    array: NDArray,
+    settle: Callable[[], None] | None = None,
+) -> None:
+    """All of `ranks` must call it for their `owner`s, with the same key. Each rank drops its owner
+    at a moment of its own, so an array that lags behind the script needs a way to `settle` it."""
     enter_dropped()
     array = array.detach()  # or it would keep its gradient alive
-    if owner in _watched and _watched[owner][0].ranks == ranks:
-        _watched[owner][0].array = array
+    if owner in _watched and (watched := _watched[owner][0]).ranks == ranks:
+        watched.array, watched.settle = array, settle
         return
     release(owner)
     if len(ranks) > 1:
         watched = _Watched(ranks, (key, array.shape), label, array)
+        watched.settle = settle
         # weakref.finalize does nothing once its own exit handler has run, which may be before ours.
         _watched[owner] = watched, weakref.ref(owner, lambda _: _dropped.append(watched))
 

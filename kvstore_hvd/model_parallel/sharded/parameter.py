@@ -86,7 +86,8 @@ class ShardedParameter(HeldInShards):
             self.pager.forget(self._whole)
             self._whole.retire()
             self._whole.changes.copyto(whole.changes)
-        drift.watch(self, self.pager.group.ranks, self.number, self.label, whole.changes)
+        ranks, settle = self.pager.group.ranks, functools.partial(transport.write_back, [whole])
+        drift.watch(self, ranks, self.number, self.label, whole.changes, settle)
         return whole
 
     def _whole_value(self) -> NDArray:
