@@ -18,6 +18,7 @@ def test_digits():
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_digits_resumes_on_another_number_of_ranks(tmp_path):
     flags = "--shard", "--compression", "powersgd", "--checkpoint", tmp_path
     digits(3, "--epochs", 5, *flags)
@@ -33,6 +34,7 @@ def losses(ranks, name, *flags, cwd=ROOT):
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_word_embeddings_learn_as_in_one_process():
     alone, together = (losses(ranks, "word_embeddings", "--steps", 200) for ranks in (1, 3))
     assert alone[1] < alone[0]
@@ -40,6 +42,7 @@ def test_word_embeddings_learn_as_in_one_process():
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_the_recommender_learns_as_in_one_process_and_resumes(tmp_path):
     alone = losses(1, "recommender", "--steps", 100)
     first, second = (
@@ -59,6 +62,7 @@ def test_gpt2_is_fine_tuned(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_the_transformer_has_the_same_losses_on_each_mesh():
     alone = losses(1, "transformer", "--steps", 20)
     assert alone[1] < alone[0]

@@ -23,6 +23,7 @@ def saved_step(job):
     return int(steps[0])
 
 
+@pytest.mark.long
 def test_kills_and_preemptions_change_no_bit(tmp_path):
     """One run is preempted under MPI and under Gloo, and then killed three times."""
     folder, step = tmp_path / "disturbed", 0

@@ -41,7 +41,7 @@ BY_HOROVOD = {"KVSTORE_HVD_SHARED_MEMORY": "0"}
 JOBS = [
     Row("3 ranks", 3, faults="MPI"),
     Row("2 ranks", 2, env=BY_HOROVOD, repeats="by_horovod", once=True, faults="by Horovod"),
-    Row("4 ranks", 4),
+    Row("4 ranks", 4, once=True),
     Row("8 ranks", 8, once=True),
     Row("1 rank", 1, once=True),
     Row("2 under Gloo", 2, "gloo", repeats="under_gloo", once=True, faults="Gloo"),

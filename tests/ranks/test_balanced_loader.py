@@ -14,7 +14,7 @@ from kvstore_hvd import DistributedLoader, checkpoint
 from kvstore_hvd.nn import SyncBatchNorm
 from kvstore_hvd.plans import shares
 
-pytestmark = pytest.mark.ranks(3)
+pytestmark = [pytest.mark.ranks(3), pytest.mark.once]
 RANDOM = np.random.default_rng(0)
 X, Y = (RANDOM.normal(size=(50, width)).astype("float32") for width in (5, 1))
 
@@ -119,7 +119,6 @@ def test_module_fit(kv):
     assert sizes == {12, 4, 2, 3, 7}
 
 
-@pytest.mark.once
 def test_all_ranks_must_ask_for_it(kv):
     with pytest.raises(ValueError, match="balance"):
         list(DistributedLoader([X], kv, balance=kv.rank == 1))

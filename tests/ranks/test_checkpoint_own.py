@@ -35,7 +35,7 @@ from kvstore_hvd.checkpoint.export import export
 from kvstore_hvd.nn import ShardedEmbedding
 from kvstore_hvd.params.provenance import history
 
-pytestmark = pytest.mark.ranks(3)
+pytestmark = [pytest.mark.ranks(3), pytest.mark.once]
 
 
 def normalised(side, seed, contexts=None):

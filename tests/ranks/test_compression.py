@@ -25,7 +25,7 @@ from kvstore_hvd.reduce.codecs.base import Exchange
 from kvstore_hvd.reduce.encoded_sum import EncodedSum
 from kvstore_hvd.reduce.half_sum import HalfSum
 
-pytestmark = pytest.mark.under_gloo
+pytestmark = [pytest.mark.under_gloo, pytest.mark.once]
 
 COMPRESSORS = [
     {"type": "fp16"},

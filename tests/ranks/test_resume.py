@@ -26,7 +26,7 @@ from kvstore_hvd import DistributedSampler, checkpoint
 from kvstore_hvd.checkpoint import background
 from kvstore_hvd.checkpoint.export import export
 
-pytestmark = pytest.mark.ranks(3)
+pytestmark = [pytest.mark.ranks(3), pytest.mark.once]
 
 
 def assert_same(found, expected):
@@ -238,7 +238,6 @@ def test_several_nets_trainers_and_samplers(kv, folder):
     assert_same(weights(plain), saved)
 
 
-@pytest.mark.once
 def test_the_export_command_needs_no_ranks_and_no_model(kv, folder):
     side = Side(kv, sharded=True)
     net = side.start(mlp())

@@ -12,7 +12,7 @@ from mxnet import gluon
 
 from kvstore_hvd import DistributedSampler, checkpoint
 
-pytestmark = pytest.mark.ranks(3)
+pytestmark = [pytest.mark.ranks(3), pytest.mark.once]
 LENGTH = 42
 
 

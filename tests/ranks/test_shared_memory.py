@@ -30,7 +30,7 @@ from mxnet.gluon import nn
 import kvstore_hvd
 from kvstore_hvd.native import arena
 
-pytestmark = pytest.mark.ranks(2, 3, 8)
+pytestmark = [pytest.mark.ranks(2, 3, 8), pytest.mark.once]
 few = pytest.mark.ranks(2, 3)
 
 

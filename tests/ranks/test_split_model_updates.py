@@ -12,7 +12,7 @@ from mxnet import gluon
 
 from kvstore_hvd import Mesh, Pipeline, checkpoint, nn
 
-pytestmark = pytest.mark.splits
+pytestmark = [pytest.mark.splits, pytest.mark.once]
 
 LAYERWISE = {
     "lars": ("lars", {"eta": 0.1, "momentum": 0.9}),

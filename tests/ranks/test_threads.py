@@ -15,7 +15,7 @@ from kit import Side, array, assert_close, assert_identical, assert_near, mlp
 import kvstore_hvd
 from kvstore_hvd.training import preemption
 
-pytestmark = [pytest.mark.ranks(2, 3), pytest.mark.under_gloo]
+pytestmark = [pytest.mark.ranks(2, 3), pytest.mark.under_gloo, pytest.mark.once]
 
 
 def side_by_side(rank, work, count=2):
