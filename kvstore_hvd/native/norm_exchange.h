@@ -54,7 +54,11 @@ class Exchange {
     const auto keep = [&](int64_t rank, const void* message) {
       std::memcpy(&table[rank * count], message, count * sizeof(double));
     };
-    charge(kWaiting, team_->gather(numbers, count * sizeof(double), signature, keep));
+    const auto tell = [&](int64_t rank, float* message) {
+      if (message) std::memcpy(message, numbers, count * sizeof(double));
+      keep(rank, numbers);
+    };
+    charge(kWaiting, team_->share_out(1, signature, tell, keep));
     std::fill_n(numbers, count, 0);
     for (int rank = 0; rank < team_->size; ++rank) {
       for (size_t i = 0; i < count; ++i) numbers[i] += table[rank * count + i];

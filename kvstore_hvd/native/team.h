@@ -10,7 +10,6 @@
 #include <atomic>
 #include <climits>
 #include <cstdint>
-#include <cstring>
 #include <mutex>
 #include <stdexcept>
 
@@ -92,29 +91,6 @@ class Team {
         await(other, arrived + round);
         take((round - 1) * size + other, board_[other].messages[(round - 1) % BoardRow::kDepth]);
       }
-    }
-    return waited;
-  }
-
-  // Gives `take(rank, message)` each rank's bytes, up to a portion's, on a board that no pass uses.
-  // The last rank to come waits for nobody, and so keeps a core that it shares with another
-  // process. Returns the seconds until all were here.
-  template <typename Take>
-  double gather(const void* own, size_t bytes, uint64_t signature, Take take) const {
-    const uint32_t arrived = board_[rank].stage + 1;
-    const auto slot = [&](int of) { return board_[of].messages[arrived % BoardRow::kDepth]; };
-    // Beside the message, since this rank may be in its next call before the others read it.
-    std::memcpy(slot(rank) + kPortion, &signature, sizeof signature);
-    std::memcpy(slot(rank), own, bytes);
-    const double start = now();
-    post(arrived);
-    for (int other = 0; other < size; ++other) await(other, arrived);
-    const double waited = now() - start;
-    for (int other = 0; other < size; ++other) {
-      if (std::memcmp(slot(other) + kPortion, &signature, sizeof signature)) {
-        throw std::runtime_error("kvstore_hvd: The ranks are in different exchanges.");
-      }
-      take(other, slot(other));
     }
     return waited;
   }
