@@ -15,6 +15,7 @@ the global generators of MXNet, NumPy and Python, where any operator or script f
 A stage's and a slice's stream branch off the one before them when they are first needed, so they
 follow from the script's seed. Initializers use the script's stream for each library that the script
 has seeded. Nothing is swapped in one process. MXNet has generators for each thread, and so have we.
+threads.py says how those of the other threads begin.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ from mxnet.context import Context
 
 from kvstore_hvd import devices
 from kvstore_hvd.mxcompat import dropout, generators
+from kvstore_hvd.randomness import threads
 from kvstore_hvd.randomness.state import State, Stream
 
 _WEIGHTS = "weights"
@@ -78,6 +80,7 @@ def start(rank: int, from_first_rank: Callable[[object], Any]) -> None:
     _thread.streams[_WEIGHTS] = Stream(first.branch(_WEIGHTS)._replace(mxnet=first.mxnet))
     _process.origin = first.digests()[0]
     dropout.avoid_cudnn()
+    threads.leave_alone()
     draw_as_one([rank])
 
 
@@ -86,8 +89,11 @@ def draw_as_one(ranks: Iterable[int]) -> None:
     _process.alike = alike = frozenset(ranks)
     _process.starts[alike] += 1
     dropout.seed_cudnn(min(alike))
-    if _process.seed is None:
-        name = _process.origin, sorted(alike), _process.starts[alike]
+    name = _process.origin, sorted(alike), _process.starts[alike]
+    threads.seed_others(zlib.crc32(f"threads of {name}".encode()) >> 1)
+    if threads.is_set_apart():
+        _start_anew()
+    elif _process.seed is None:
         generators.seed(zlib.crc32(repr(name).encode()) >> 1)
         _start_anew()
     _align_gpus()
@@ -112,6 +118,7 @@ def scripts_seeds() -> tuple[int | None, int | None]:
 
 def _note_seed(seed: int, for_all_contexts: bool) -> None:
     _process.seed = seed
+    threads.leave_alone()
     _start_anew()
     if for_all_contexts:
         _align_gpus()
@@ -141,6 +148,11 @@ def initializing() -> Iterator[None]:
             stack.callback(setattr, _thread, "initializing", False)
             seeds = zip(("mxnet", "numpy"), scripts_seeds())
             unseeded = [library for library, seed in seeds if seed is None]
+            if threads.is_set_apart():
+                unseeded = ["mxnet"]  # No seed has reached it, and all threads share NumPy's.
+                if _WEIGHTS not in _thread.streams:
+                    first = State.read()._replace(mxnet=threads.first_generators())
+                    _thread.streams[_WEIGHTS] = Stream(first)
             if weights := _thread.streams.get(_WEIGHTS):
                 if _thread.stage:  # the other stages do not draw these
                     weights = _stream(f"{_WEIGHTS} of {_thread.stage}", weights.read)
@@ -324,6 +336,7 @@ def seed_worker(digests: Sequence[int], place: Sequence[int], in_thread: bool = 
     """Makes what a loader's worker draws follow from those, and from the batch's place."""
     sequences = [np.random.SeedSequence([digest, n, *place]) for n, digest in enumerate(digests)]
     for_mxnet, for_numpy, for_python = (one.generate_state(1).item() for one in sequences)
+    threads.leave_alone()
     generators.seed(for_mxnet >> 1)
     if not in_thread:  # which shares these two with the script
         np.random.seed(for_numpy)

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -17,13 +16,7 @@ from mxnet.gluon import Block
 from kvstore_hvd.mxcompat import MXNET_2
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
 
-# Every operator of mx.nd is called through this function of this module.
-INVOKE = mx.nd.register, "_imperative_invoke"
 BUILD_GRAPH = "_build_cache"
-# In 2.0, most of mx.np and mx.npx are objects of this class instead.
-PACKED_FUNCTION = (
-    importlib.import_module("mxnet._ffi._ctypes.function").FunctionBase if MXNET_2 else None
-)
 
 
 @functools.cache

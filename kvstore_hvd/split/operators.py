@@ -19,6 +19,7 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd import mxcompat
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import methods
+from kvstore_hvd.mxcompat.operators import INVOKE, PACKED_FUNCTION
 from kvstore_hvd.split import internals
 from kvstore_hvd.split.graphs import BATCH_NORM, REDUCING, Graph, Reduction, without_noise
 
@@ -79,15 +80,15 @@ def graph_of(compiled: object) -> Graph:
 
 
 def install() -> None:
-    wrap(*internals.INVOKE)(_invoke)
+    wrap(*INVOKE)(_invoke)
     wrap(mx.nd.CachedOp, "__init__")(_compile)
     wrap(mx.nd.CachedOp, "__call__")(_call_graph)
     wrap(mx.nd.CachedOp, "__del__")(_forget_graph)
     wrap(NDArray, "asnumpy")(_read)
     wrap(Parameter, methods.FINISH_DEFERRED_INIT)(_initialize)
     wrap(HybridBlock, internals.BUILD_GRAPH)(_build_graph)
-    if internals.PACKED_FUNCTION:
-        wrap(internals.PACKED_FUNCTION, "__call__")(_call_packed)
+    if PACKED_FUNCTION:
+        wrap(PACKED_FUNCTION, "__call__")(_call_packed)
 
 
 def _invoke(original: Method, handle: int, arrays: Any, keys: Any, values: Any, *rest: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import mxnet as mx
 import numpy as np
@@ -118,6 +119,63 @@ def test_slices_draw_apart_and_whole_arrays_alike(kv, compiled, init):
     whole_masks = [y.asnumpy() != 0 for y in wholes]
     assert_identical(kv, dict(enumerate(whole_masks)))
     assert_independent([*whole_masks, *(m for own in kv.allgather_object(masks) for m in own)])
+
+
+class Jitter(mx.operator.CustomOp):
+    def forward(self, is_train, req, in_data, out_data, aux):
+        out_data[0][:] = mx.nd.random.uniform(shape=in_data[0].shape).asnumpy()
+
+
+@mx.operator.register("jitter")
+class JitterProperties(mx.operator.CustomOpProp):
+    def create_operator(self, *_):
+        return Jitter()
+
+
+def in_a_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def uniform():
+    return mx.nd.random.uniform(shape=8).asnumpy().tobytes()
+
+
+@pytest.mark.ranks(2, 3)
+def test_replicas_draw_apart_in_other_threads(kv):
+    Mesh(data=kv.num_workers)  # An earlier test may have left ranks that draw alike.
+    ones = mx.nd.ones(64)
+    graph = mx.nd.CachedOp(mx.sym.Dropout(mx.sym.var("data"), mode="always"))
+    for draw in (
+        uniform,
+        lambda: mx.np.random.uniform(size=8).asnumpy().tobytes(),
+        lambda: graph(ones).asnumpy().tobytes(),
+        lambda: mx.nd.Custom(ones, op_type="jitter").asnumpy().tobytes(),
+    ):
+        drawn = kv.allgather_object(in_a_thread(lambda draw=draw: [draw() for _ in range(3)]))
+        assert len({one for own in drawn for one in own}) == 3 * kv.num_workers
+
+
+@pytest.mark.ranks(2, 3)
+def test_what_stays_alike_in_other_threads(kv):
+    def kinds(value):
+        return len(set(kv.allgather_object(value)))
+
+    def initial():
+        weight = gluon.Parameter("weight", shape=(8,), init="uniform")
+        weight.initialize()
+        return weight.data().asnumpy().tobytes()
+
+    Mesh(data=kv.num_workers)
+    seed(kv.rank)
+    first, second, noise = in_a_thread(lambda: (initial(), initial(), uniform()))
+    assert first != second
+    assert (kinds((first, second)), kinds(noise)) == (1, kv.num_workers)
+    assert kinds(in_a_thread(lambda: mx.random.seed(1) or uniform())) == 1
+    with ThreadPoolExecutor(1) as older:
+        assert kinds(older.submit(uniform).result()) == kv.num_workers
+        Mesh(tensor=kv.num_workers)
+        assert kinds((older.submit(uniform).result(), in_a_thread(uniform))) == 1
 
 
 def noisy_model(mesh, deferred=False, **options):
