@@ -11,16 +11,23 @@ Transforms draw from a stream of each rank's own, which leaves the script's gene
 ranks. Samples that cannot be pickled are loaded by every rank, from those generators.
 
 A data set may keep a state, such as a generator of its own or a place in a stream, and then all
-ranks would load the same samples. So in a loader without workers, the first rank loads the whole
-first batch, as one process does. If the others get something else, it goes on alone.
+ranks would load the same samples. So each loader's first batch is a trial, and if that shows a
+state, the first rank loads alone, as one process does:
+
+    no workers, or threads   the first rank loads all of it, and the others their shares again.
+    worker processes         a worker of the second rank loads it twice.
+
+Both compare the script's own generators too, since a rare transform may leave a batch unchanged.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 import pickle
+import random
 import threading
 import weakref
 import zlib
@@ -28,6 +35,7 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.pool import Pool, ThreadPool
 from typing import Any, Callable, NamedTuple
 
+import numpy as np
 import wrapt
 from mxnet.gluon.data import DataLoader
 
@@ -38,13 +46,15 @@ from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import generators, loaders
 from kvstore_hvd.plans.layout import Span, even_spans
 from kvstore_hvd.process import log
+from kvstore_hvd.randomness import held
 from kvstore_hvd.randomness.state import State, Stream
 from kvstore_hvd.split import agreement, iterators, lockstep, parcels
 from kvstore_hvd.split.parcels import UnsendableError
 
 _passes = itertools.count()
 _thread = threading.local()
-_has_state: weakref.WeakKeyDictionary[DataLoader, bool] = weakref.WeakKeyDictionary()
+# A loader with workers is known by its pool.
+_has_state: weakref.WeakKeyDictionary[DataLoader | Pool, bool] = weakref.WeakKeyDictionary()
 
 
 def install(group: Group, balancer: Balancer) -> None:
@@ -66,16 +76,27 @@ def install(group: Group, balancer: Balancer) -> None:
 def _batches(group: Group, balancer: Balancer, loader: DataLoader) -> Iterator[object]:
     dataset = loaders.dataset(loader)
     for own in loaders.batch_sampler(loader):
-        indices = _agreed(group, list(own))
-        if _has_state.get(loader):
-            samples = _samples(group, dataset, indices, (0, 0 if group.rank else len(indices)))
-        elif loader in _has_state or len(indices) < 2 or not _is_shared(dataset):
-            samples = _samples(group, dataset, indices, balancer.spans(len(indices))[group.rank])
-        else:
-            samples = _samples_on_trial(group, loader, indices)
+        samples = _divided(group, balancer, loader, dataset, _agreed(group, list(own)))
         with lockstep.alone():
             batch = loaders.make_batch(loader, samples)
         yield batch
+
+
+def _divided(
+    group: Group,
+    balancer: Balancer,
+    loader: DataLoader | Pool,
+    dataset: Any,
+    indices: Sequence[Any],
+) -> list[Any]:
+    """A batch's samples, which each rank has helped to load unless the data set has a state."""
+    if _has_state.get(loader):
+        span = 0, 0 if group.rank else len(indices)
+    elif loader in _has_state or len(indices) < 2 or not _is_shared(dataset):
+        span = balancer.spans(len(indices))[group.rank]
+    else:
+        return _samples_on_trial(group, loader, dataset, indices)
+    return _samples(group, dataset, indices, span, loader if isinstance(loader, Pool) else None)
 
 
 def _agreed(group: Group, indices: Sequence[Any]) -> Sequence[Any]:
@@ -93,7 +114,7 @@ def _is_shared(dataset: Any) -> bool:
 
 
 def _samples(
-    group: Group, dataset: Any, indices: Sequence[Any], span: Span, threads: Pool | None = None
+    group: Group, dataset: Any, indices: Sequence[Any], span: Span, threads: Pool | None
 ) -> list[Any]:
     """All of them, of which this rank loads the `span`."""
     if _is_shared(dataset):
@@ -104,26 +125,53 @@ def _samples(
     return _all_alone(dataset, indices)
 
 
-def _samples_on_trial(group: Group, loader: DataLoader, indices: Sequence[Any]) -> list[Any]:
+def _samples_on_trial(
+    group: Group, loader: DataLoader | Pool, dataset: Any, indices: Sequence[Any]
+) -> list[Any]:
     """Finds out whether the data set has a state. Both loads of a share draw the same numbers."""
 
-    def load(span: Span) -> bytes:
+    def load(span: Span) -> tuple[bytes, set[bytes]]:
+        before = _states(own_generators)
         stream = Stream(scripts.branch(f"loading {span} in trial {trial}"))
         stream.swap()
         try:
-            return parcels.pack(lambda: [dataset[index] for index in indices[slice(*span)]])
+            parcel = parcels.pack(lambda: [dataset[index] for index in indices[slice(*span)]])
         finally:
             stream.swap()
+        return parcel, _states(own_generators) - before
 
-    dataset, spans = loaders.dataset(loader), even_spans(len(indices), group.size)
+    own_generators, spans = _own_generators(), even_spans(len(indices), group.size)
     scripts, trial = State.read(), next(_passes)
     own = list(map(load, [spans[group.rank]] if group.rank else spans))
     whole, *others = group.gather_objects(own)
-    _has_state[loader] = whole[1:] != [parcel for (parcel,) in others]
-    samples = _opened(whole, dataset, indices)
+    _has_state[loader] = whole[1:] != [outcome for (outcome,) in others]
+    samples = _opened([parcel for parcel, _ in whole], dataset, indices)
     if _has_state[loader] and group.rank == 0:
         _say_undivided(type(dataset).__name__)
     return samples
+
+
+def _differs_when_repeated(*task: Any) -> bool:
+    """The trial in a worker process. It covers the batchify function, which runs there too."""
+
+    def load() -> bytes:
+        return parcels.pack(lambda: pickle.loads(randomness.run_seeded(*task)))
+
+    first, own_generators = load(), _own_generators()
+    before = _states(own_generators)
+    return load() != first or _states(own_generators) != before
+
+
+def _own_generators() -> list[Any]:
+    """All but the global ones. A data set may reach its own by a closure or a module's variable."""
+    shared = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
+    # Unlike `isinstance`, this runs no code of a proxy or a lazy module.
+    found = [one for one in gc.get_objects() if issubclass(type(one), held.KINDS)]
+    return [one for one in found if held.is_generator(one) and one not in shared]
+
+
+def _states(own_generators: Sequence[Any]) -> set[bytes]:
+    return {pickle.dumps(held.state_of(one)) for one in own_generators}
 
 
 @functools.cache
@@ -170,11 +218,14 @@ def _hook_prefetcher(group: Group, balancer: Balancer, kind: type) -> None:
         """Has the workers of all ranks share the loading."""
         if not lockstep.in_step():
             return original(self, pool, batchify, batch_sampler, *args, **kwargs)
+        shared = _SharedPool(group, balancer, pool, kwargs.get("timeout"))
+        original(self, shared, batchify, batch_sampler, *args, **kwargs)
         # Fetching further ahead keeps all ranks' workers busy. With another sampler, that could
-        # change the order in which it and the script draw their numbers.
-        if "prefetch" in kwargs and loaders.draws_once(batch_sampler):
-            kwargs["prefetch"] *= group.size
-        original(self, _SharedPool(group, balancer, pool), batchify, batch_sampler, *args, **kwargs)
+        # change the order in which it and the script draw their numbers. And a state would move
+        # further than one process's, in a pass that the script leaves early.
+        if loaders.draws_once(batch_sampler) and not _has_state.get(pool):
+            for _ in range(kwargs.get("prefetch", 0) * (group.size - 1)):
+                getattr(self, loaders.FETCH_NEXT)()
 
 
 class _Result(NamedTuple):
@@ -189,8 +240,8 @@ class _Result(NamedTuple):
 class _SharedPool:
     """Stands in for a loader's pool during one pass."""
 
-    def __init__(self, group: Group, balancer: Balancer, pool: Pool) -> None:
-        self._group, self._balancer, self._pool = group, balancer, pool
+    def __init__(self, group: Group, balancer: Balancer, pool: Pool, timeout: float | None) -> None:
+        self._group, self._balancer, self._pool, self._timeout = group, balancer, pool, timeout
         self._seeds, self._pass, self._batches = randomness.digests(), next(_passes), 0
         self.terminate = pool.terminate
 
@@ -202,17 +253,32 @@ class _SharedPool:
         place, owner = (self._pass, self._batches), (self._pass + self._batches) % self._group.size
         self._batches += 1
         task = self._seeds, place, load, *arguments
+        if self._pool not in _has_state and lockstep.in_step():
+            self._hold_trial(task)
+        if _has_state.get(self._pool):
+            owner = 0
         submit = functools.partial(self._pool.apply_async, randomness.run_seeded, task)
         begun = submit() if owner == self._group.rank else None
         return _Result(functools.partial(self._hand_out, owner, begun, submit))
+
+    def _hold_trial(self, task: tuple[Any, ...]) -> None:
+        differs = False
+        if self._group.rank == 1:
+            trial = self._pool.apply_async(_differs_when_repeated, task)
+            try:
+                differs = trial.get(self._timeout and 2 * self._timeout)
+            except Exception:  # The first rank's workers will meet it where one process does.
+                differs = True
+        _has_state[self._pool] = self._group.broadcast_object(differs, 1)
+        if _has_state[self._pool] and self._group.rank == 0:
+            _say_undivided("DataLoader")
 
     def _by_threads(self, load: Method, arguments: tuple[Any, ...]) -> object:
         """Threads share the script's generators, so they may run only while the script waits."""
         if load is loaders.load_in_thread and lockstep.in_step():
             indices, batchify, dataset = arguments
             agreement.meet(self._group, "loading a DataLoader's batch")
-            span = self._balancer.spans(len(indices))[self._group.rank]
-            samples = _samples(self._group, dataset, indices, span, self._pool)
+            samples = _divided(self._group, self._balancer, self._pool, dataset, indices)
             with lockstep.alone():
                 return batchify(samples)
         with lockstep.alone():

@@ -8,7 +8,7 @@ import pytest
 from . import runs
 
 SCRIPT = """
-import json, multiprocessing, random, sys, threading, zlib
+import itertools, json, multiprocessing, random, sys, threading, zlib
 import mxnet as mx
 import numpy as np
 from mxnet import gluon
@@ -61,8 +61,24 @@ for way, options in WAYS.items():
         got.append(repr(error))
 
 own_generator = np.random.RandomState(0)
-drawn = loader(lambda index: np.float32(own_generator.rand()))
-found["same: a data set with a state"] = [plain(batch) for _ in range(2) for batch in drawn]
+
+def from_own(index):
+    return np.float32(own_generator.rand())
+
+def seldom(index):
+    drawn = own_generator.rand()  # The first batch does not show this.
+    return np.float32(drawn if index > 14 else 0)
+
+def numbered(samples, numbers=itertools.count()):
+    return mx.nd.array(samples) + 100 * next(numbers)
+
+for way, options in WAYS.items():
+    options = {**options, "num_workers": 1} if options else {}  # more would take turns by chance
+    for kind in (from_own, seldom):
+        drawn = loader(kind, **options)
+        found[f"same: {way}, {kind.__name__}"] = [plain(list(drawn)) for _ in range(2)]
+drawn = loader(np.float32, batchify_fn=numbered, num_workers=1, prefetch=1)
+found["same: a batchify function with a state"] = [plain(next(iter(drawn))), plain(list(drawn))]
 locked = loader(lambda index: (index, threading.Lock()), batchify_fn=lambda rows: rows[-1][0])
 found["same: cannot be pickled"] = list(locked)
 found["same: arrays"] = plain(list(DataLoader(ArrayDataset(np.arange(9.0)), 4, shuffle=True)))
@@ -145,8 +161,9 @@ def test_each_sample_is_loaded_once(found):
     for name, loads in of_kind("loads", alone).items():
         shares = [rank[name] for rank in ranks]
         assert loads == 69
-        assert sum(shares) == loads + (4 if name == "loads: main" else 0)  # for the trial
-        assert max(shares) <= 34
+        on_trial = 14 if name == "loads: processes" else 4
+        assert sum(shares) == loads + on_trial
+        assert max(shares) <= 30 + on_trial
 
 
 def test_transforms_repeat_no_number(found):
