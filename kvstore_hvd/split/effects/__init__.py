@@ -13,6 +13,7 @@ import tempfile
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.split.effects import (
     commands,
+    databases,
     downloads,
     endings,
     folders,
@@ -34,6 +35,7 @@ def install(group: Group) -> None:
     opening.install()
     folders.install()
     native_files.install()
+    databases.install()
     commands.install()
     downloads.install()
     streams.install()

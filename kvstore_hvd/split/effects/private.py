@@ -63,6 +63,11 @@ def existing_copy(name: str) -> str | None:
     return copy
 
 
+def original_of(name: str) -> str:
+    """The file of which this is a copy. Any other name stays as it is."""
+    return name.removeprefix(_root)
+
+
 def drop_copy(name: str) -> None:
     with contextlib.suppress(OSError):
         posix.unlink(_root + name)

@@ -27,8 +27,11 @@ import urllib.request
 import uuid
 import warnings
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import h5py
+import lmdb
 import mxnet as mx
 import numpy as np
 import requests
@@ -146,6 +149,51 @@ def formats():
             database.execute("create table if not exists steps (n)")
             database.execute("insert into steps values (1)")
             show(database.execute("select count(*) from steps").fetchall())
+
+
+def add_row(name, mode):
+    with h5py.File(name, mode) as file:
+        file[f"row {len(file)}"] = [len(file)]
+        return list(file)
+
+
+def hdf5_files():
+    for slow, mode in ((0, "w"), (1, "a"), (0, "r+")):
+        lag(slow)
+        show(add_row("a.h5", mode))
+        with h5py.File("a.h5") as file:
+            show([row[0] for row in file.values()])
+    show(failure(h5py.File, "a.h5", "x"), failure(h5py.File, "no/file.h5", "w"))
+    shutil.copy("a.h5", "b.h5")
+    with h5py.File("b.h5", "a") as file, h5py.File(name=Path("b.h5"), mode="a") as again:
+        file["rank"] = RANK
+        show(list(again), os.path.exists(file.filename))
+    with h5py.File("b.h5") as file:
+        show(file["rank"][()])
+    os.system("cp a.h5 b.h5")
+    show(add_row("b.h5", "a"))
+    draft = f"draft-{os.getpid()}.h5"
+    add_row(draft, "x")
+    os.replace(draft, "c.h5")
+    with ThreadPoolExecutor(1) as pool:
+        show([pool.submit(add_row, "d.h5", mode).result() for mode in "wa"], add_row("d.h5", "a"))
+        if WORLD:
+            assert "main thread" in str(pool.submit(add_row, "c.h5", "a").exception())
+
+
+def lmdb_files():
+    for name, options in (("a.lmdb", {"writemap": True}), ("b.lmdb", {"subdir": False})):
+        for slow in (0, 1, 0):
+            lag(slow)
+            with lmdb.open(name, 1 << 24, **options) as base, base.begin(write=True) as change:
+                show(change.put(b"%d" % base.stat()["entries"], b"%d" % RANK, overwrite=False))
+            with lmdb.Environment(path=name, readonly=True, **options) as base:
+                show(list(base.begin().cursor()), isinstance(base, lmdb.Environment))
+    shutil.rmtree("a.lmdb")
+    with lmdb.open("a.lmdb") as base:
+        show(base.stat()["entries"], sorted(os.listdir("a.lmdb")))
+    os.remove("a.lmdb/lock.mdb")  # These two hold a process's id.
+    os.remove("b.lmdb-lock")
 
 
 def mxnet_files():
@@ -323,7 +371,7 @@ def streams():
 sys.stdout.reconfigure(line_buffering=True)
 for part in (
     *(folders, open_files, formats, mxnet_files, models, changing_names, out_of_step),
-    *(programs, downloads, random_numbers, signals, streams),
+    *(hdf5_files, lmdb_files, programs, downloads, random_numbers, signals, streams),
 ):
     part()
 never_closed = open("never closed.txt", "a")  # noqa: SIM115

@@ -1,0 +1,169 @@
+"""The files of HDF5 and LMDB, which compiled code reads and changes for as long as they are open.
+
+A script reads back through the handle by which it writes, so every rank needs a file that works.
+Rank 0 has the real one, and the other ranks make the same changes to private copies. Anything may
+happen to a file while it is closed, so each opening for writing begins with a new copy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import shutil
+import stat
+from types import ModuleType
+from typing import Any, Callable
+
+import wrapt
+
+from kvstore_hvd import hooks
+from kvstore_hvd.hooks import Method
+from kvstore_hvd.split import lockstep
+from kvstore_hvd.split.effects import meetings, paths, private, roles
+from kvstore_hvd.split.effects.roles import Role
+
+Opener = Callable[[Any], Any]
+_READ_ONLY = 'If it is only read, open it with mode "r" for h5py, or readonly=True for lmdb.'
+
+
+def install() -> None:
+    wrapt.register_post_import_hook(_adapt_h5py, "h5py")
+    wrapt.register_post_import_hook(_adapt_lmdb, "lmdb")
+
+
+def _adapt_h5py(h5py: ModuleType) -> None:
+    @hooks.wrap(h5py.File, "__init__")
+    def construct(
+        original: Method, file: object, name: Any, mode: str = "r", *args: Any, **kwargs: Any
+    ) -> None:
+        """Only rank 0 writes to the real file."""
+
+        def opener(path: Any) -> None:
+            original(file, path, mode, *args, **kwargs)
+
+        if not paths.name_of(name):  # such as a file object
+            opener(name)
+        elif mode == "r":
+            _for_reading("h5py.File()", name, opener)
+        else:
+            _for_writing("h5py.File()", name, opener, keeps_content=mode in ("a", "r+"))
+
+    stock = h5py.File.filename.fget
+    filename = property(lambda file: private.original_of(stock(file)))
+    hooks.assign(h5py.File, "filename", filename, "A copy goes by the real file's name.")
+
+
+def _adapt_lmdb(lmdb: ModuleType) -> None:
+    def connect(original: Method, _: object, args: Any, kwargs: Any) -> Any:
+        options = {**dict(zip(("path", "map_size", "subdir", "readonly"), args)), **kwargs}
+        if not paths.name_of(path := options.get("path")):
+            return original(*args, **kwargs)
+        is_folder = options.get("subdir", True)
+
+        def opener(file: Any) -> Any:
+            place = os.path.dirname(file) if is_folder else file
+            if args:
+                return original(place, *args[1:], **kwargs)
+            return original(**{**kwargs, "path": place})
+
+        file = os.path.join(os.fsdecode(options["path"]), "data.mdb") if is_folder else path
+        if options.get("readonly"):
+            return _for_reading("lmdb.open()", file, opener)
+        return _for_writing("lmdb.open()", file, opener, keeps_content=True)
+
+    # Both names are of one compiled class, which allows no subclass. A proxy serves `isinstance`.
+    proxy = wrapt.FunctionWrapper(lmdb.Environment, connect)
+    for name in ("open", "Environment"):
+        hooks.assign(lmdb, name, proxy, "Only rank 0 writes to the real database.")
+
+
+def _for_reading(what: str, path: Any, opener: Opener) -> Any:
+    # Both libraries lock a file that is open for writing, so then each rank keeps to its own.
+    if paths.is_changing(paths.name_of(path)) and roles.is_together() and _all_write(what, path):
+        return opener(paths.locate(path))
+    return paths.read(what, path, opener)
+
+
+def _for_writing(what: str, path: Any, opener: Opener, keeps_content: bool) -> Any:
+    role = roles.current()
+    if role is Role.OWN:
+        return opener(paths.locate(path))
+    if role is Role.UNORDERED:
+        if keeps_content:
+            _require_copy(what, path)
+        return opener(paths.unordered_target(path))
+
+    if not _all_write(what, path):
+        if not meetings.is_first():
+            private.drop_copy(private.original_of(paths.name_of(paths.locate(path))))
+        if keeps_content:
+            with meetings.group.collective_log.excused():
+                paths.read_together(what, path, functools.partial(_copy, path))
+    target, opened = paths.unordered_target(path), []
+    # The others get rank 0's error, such as for a missing folder, which a copy would not give.
+    meetings.act(lambda: opened.append(opener(target)))
+    return opened[0] if opened else opener(target)
+
+
+def _require_copy(what: str, path: Any) -> None:
+    """Without a meeting, a rank could copy the file while rank 0 is changing it."""
+    has_copy = meetings.is_first() or paths.locate(path) != path
+    if not (paths.is_changing(paths.name_of(path)) and has_copy):
+        raise RuntimeError(
+            f"Under --split, {what} cannot open {os.fsdecode(path)} for changes in a thread or a "
+            "child process, since the ranks cannot agree there on what it holds. Open it for "
+            f"writing in the main thread first. {_READ_ONLY}"
+        )
+
+
+def _all_write(what: str, path: Any) -> bool:
+    """Whether each rank has its file open for writing already. This is a meeting."""
+    paths.meet(what, [paths.name_of(path)])
+    with lockstep.alone():
+        return all(meetings.group.gather_counts(_is_written(paths.locate(path))))
+
+
+def _is_written(path: Any) -> bool:
+    for number in os.listdir("/proc/self/fd"):
+        link = f"/proc/self/fd/{number}"
+        with contextlib.suppress(OSError):
+            if os.lstat(link).st_mode & stat.S_IWUSR and os.path.samefile(link, path):
+                return True
+    return False
+
+
+def _copy(path: Any, source: Any) -> None:
+    if meetings.is_first() or not os.path.isfile(source):
+        return
+    target = paths.unordered_target(path)
+    if paths.name_of(source) == paths.name_of(target):  # Another host has just got its copy.
+        return
+    folder, needed = os.path.dirname(target), os.stat(source).st_blocks * 512
+    hosts = meetings.group.hosts
+    copies = hosts[1:].count(hosts[meetings.group.rank])
+    if needed * copies > shutil.disk_usage(folder).free:
+        raise OSError(
+            errno.ENOSPC,
+            f"Under --split, each rank but the first writes to a copy of {os.fsdecode(path)}, and "
+            f"TMPDIR has no room for that. Set it to a larger folder. {_READ_ONLY}",
+        )
+    with open(source, "rb") as reader, open(target, "wb") as writer:
+        _copy_around_holes(reader.fileno(), writer.fileno())
+
+
+def _copy_around_holes(source: int, target: int) -> None:
+    """With `writemap`, LMDB's file is as long as its map, which is often a terabyte."""
+    os.ftruncate(target, os.fstat(source).st_size)
+    end = 0
+    while True:
+        try:
+            start = os.lseek(source, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:  # No data follows.
+                return
+            raise
+        length = os.lseek(source, start, os.SEEK_HOLE) - start
+        os.lseek(target, start, os.SEEK_SET)
+        end = start + os.sendfile(target, source, start, length)
