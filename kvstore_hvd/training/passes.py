@@ -1,8 +1,12 @@
 """Notes what a script does during a sampler's or a loader's pass, to refuse two silent faults.
 
 A pass that the script has drawn whole, as by `list(sampler)`, looks finished. A checkpoint in the
-middle of it would skip the rest. And a pass with no step in it is an evaluation, whose metric must
+middle of it would skip the rest. And a pass that trains nothing is an evaluation, whose metric must
 not count the samples that are repeated to even the ranks' shares.
+
+A script trains by the steps of a Trainer or Module, or else by summing gradients by hand. A sum
+alone does not show that, since an evaluation may sum its figures at the end. Nor does a backward
+pass alone, since an evaluation may need the gradient of its input.
 """
 
 from __future__ import annotations
@@ -11,6 +15,8 @@ import weakref
 
 from kvstore_hvd import job
 from kvstore_hvd.data_parallel import sampler_check
+from kvstore_hvd.events import horovod_summed, store_summed
+from kvstore_hvd.params.provenance import history
 
 _latest: list[weakref.ref[Pass]] = []  # the one that the script has last had a sample of
 
@@ -23,12 +29,15 @@ class Pass:
         self.drawn_directly = 0  # samples that no batch sampler has asked for
         self.batch: tuple[int, int] | None = None  # a DistributedLoader's latest, as all name it
         self._first_step = job.steps()
+        self._first_backward, self._first_byte = history.passes, _bytes_sent()
+        self._has_ended = self._trains_by_hand = False
         self._last_step: int | None = None  # before the script turned to other samples
         self._stepped: dict[str, float] | None = None  # at its end, if it was drawn whole
 
     @property
     def is_evaluation(self) -> bool:
-        return self._first_step == (job.steps() if self._last_step is None else self._last_step)
+        last_step = job.steps() if self._last_step is None else self._last_step
+        return self._first_step == last_step and not self._trains_by_hand
 
     def enter(self) -> None:
         if latest() is not self:
@@ -37,14 +46,21 @@ class Pass:
             _latest[:] = [weakref.ref(self)]
             self._last_step = None
 
+    def note_sum(self, by_store: bool) -> None:
+        # We do not see an Executor's backward pass, so the store's sums between batches count too.
+        if history.passes > self._first_backward or (by_store and not self._has_ended):
+            self._trains_by_hand = True
+
     def end(self) -> None:
-        self.batch = None
-        if self.drawn_directly > 1 and job.steps() == self._first_step:
+        self.batch, self._has_ended = None, True
+        if _bytes_sent() > self._first_byte:  # a push to the store's optimizer emits no event
+            self.note_sum(by_store=False)
+        if self.drawn_directly > 1 and not self._has_trained():
             self._stepped = dict(sampler_check.samples_stepped)
 
     def check_trained(self, ranks: int) -> None:
         """Steps whose batch sizes add up to the pass show that the script is done with it."""
-        if self._stepped is None or job.steps() == self._first_step:
+        if self._stepped is None or not self._has_trained():
             return
         drawn = self.drawn_directly * ranks
         for name, samples in sampler_check.samples_stepped.items():
@@ -58,6 +74,9 @@ class Pass:
             "evaluation, say so by sampler.set_epoch(sampler.epoch) before the save."
         )
 
+    def _has_trained(self) -> bool:
+        return job.steps() != self._first_step or self._trains_by_hand
+
 
 def latest() -> Pass | None:
     return _latest[0]() if _latest else None
@@ -65,3 +84,16 @@ def latest() -> Pass | None:
 
 def latest_batch() -> tuple[int, int] | None:
     return last.batch if (last := latest()) else None
+
+
+def _bytes_sent() -> int:
+    return job.running.collective_log.bytes_sent if job.running else 0
+
+
+def _note_sum(by_store: bool) -> None:
+    if last := latest():
+        last.note_sum(by_store)
+
+
+store_summed.listen(lambda *_: _note_sum(by_store=True))
+horovod_summed.listen(lambda *_: _note_sum(by_store=False))

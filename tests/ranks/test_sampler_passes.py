@@ -6,7 +6,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 from kit import Side, array, assert_near, mlp
-from mxnet import gluon
+from mxnet import autograd, gluon
 from mxnet.gluon.contrib import estimator
 from mxnet.gluon.data import ArrayDataset, DataLoader, SimpleDataset
 
@@ -72,6 +72,47 @@ def test_a_metric_counts_a_repeated_sample_only_in_training(kv, trains):
         error.reset()
         error.update([array([1])], [array([2])])
         assert reduce_metric(error, kv)[1] == 1
+
+
+def backward():
+    (weight := array([1])).attach_grad()
+    with autograd.record():
+        loss = weight * 2
+    loss.backward()
+    return weight.grad
+
+
+@pytest.mark.parametrize("way", ["pushpull", "without autograd", "optimizer", "allreduce", "none"])
+def test_a_loop_that_sums_by_hand_is_training(kv, way):
+    store, error = mx.kv.create("horovod"), metric.MAE()
+    store.init(0, array([1]))
+    if way == "optimizer":
+        store.set_optimizer(mx.optimizer.SGD())
+    sampler = DistributedSampler(7, kv)
+    for batch in DataLoader(np.ones(7, "float32"), 2, sampler=sampler):
+        error.update([batch], [batch * 3])
+        gradient = array([1]) if way == "without autograd" else backward()
+        if way == "allreduce":
+            store.allreduce(gradient)
+        elif way != "none":
+            store.pushpull(0, gradient)
+    if way == "none":
+        with pytest.raises(ValueError, match="has had samples twice"):
+            reduce_metric(error, kv)
+    else:
+        assert reduce_metric(error, kv)[1] == 2
+
+
+def test_a_sum_after_a_pass_is_training_only_with_a_backward_pass(kv, folder):
+    store, error, sampler = mx.kv.create("horovod"), metric.MAE(), DistributedSampler(7, kv)
+    error.update(*[[array(list(sampler))]] * 2)
+    store.pushpull(0, array([1]))
+    with pytest.raises(ValueError, match="has had samples twice"):
+        reduce_metric(error, kv)
+    store.pushpull(0, backward())
+    assert reduce_metric(error, kv)[1] == 0
+    with pytest.raises(RuntimeError, match="whole epoch at once"):
+        checkpoint.save(folder, Side(kv).start(mlp()), sampler=sampler, kvstore=kv)
 
 
 @pytest.mark.first_cpu
