@@ -16,6 +16,7 @@ from mxnet.gluon.data import ArrayDataset, DataLoader, SimpleDataset
 from kvstore_hvd import DistributedLoader, DistributedSampler, Mesh, checkpoint, reduce_metric
 from kvstore_hvd.mxcompat.metrics import metric
 from kvstore_hvd.randomness import draw_log
+from kvstore_hvd.training.loader import parts
 
 pytestmark = pytest.mark.ranks(3)
 NUMBERS = np.arange(1, 24, dtype="float32")
@@ -237,6 +238,95 @@ def test_a_rank_loads_its_own_samples_and_their_noise_resumes(kv, folder, option
     assert [part.asnumpy().tolist() for part in loader] == seen[1:]
 
 
+def test_ranks_with_one_seed_draw_other_noise_in_their_transforms(kv):
+    def noise(_):
+        return np.array([np.random.rand(), random.random(), mx.nd.random.uniform().asscalar()])
+
+    seed(0)
+    loader = DistributedLoader(DataLoader(SimpleDataset(range(6)).transform(noise), 3), kv)
+    mx.random.seed(0)
+    own = [part.asnumpy() for _ in range(2) for part in loader]
+    assert len(np.unique(kv.allgather_object(own))) == 2 * 6 * 3
+    assert np.random.rand() == np.random.RandomState(0).rand()
+
+
+class Shards(mx.io.DataIter):
+    """Each reset goes on to the next shard, and a loop begins with one."""
+
+    def __init__(self):
+        self.shard, self.at, self.calls = 0, 0, []
+        self.provide_data, self.provide_label = [("data", (3, 1))], [("softmax_label", (3,))]
+
+    def reset(self):
+        self.calls.append("reset")
+        self.shard, self.at = self.shard + 1, 0
+
+    def __iter__(self):
+        self.calls.append("iter")
+        self.reset()
+        return self
+
+    def next(self):
+        self.calls.append("next")
+        if self.at == 3:
+            raise StopIteration
+        self.at += 1
+        label = array([10 * self.shard + self.at] * 3)
+        return mx.io.DataBatch([label.reshape(3, 1)], [label], 0)
+
+
+class YieldingShards(Shards):
+    def __iter__(self):
+        super().__iter__()
+        return (self.next() for _ in range(3))
+
+
+@pytest.mark.parametrize("kind", [Shards, YieldingShards])
+def test_a_source_with_its_own_iter_gets_one_processs_calls(kv, kind):
+    def script(source):
+        seen = [next(source), *itertools.islice(source, 2), *source]
+        source.reset()
+        seen += [next(source), *source]
+        source.reset()
+        source.reset()
+        seen += itertools.islice(iter(source), 1)
+        return [samples(batch)[0] for batch in seen]
+
+    assert script(DistributedLoader(ours := kind(), kv)) == script(alone := kind())
+    assert kv.rank or ours.calls == alone.calls
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_source_with_its_own_iter_resumes(kv, folder, resets):
+    found = run(kv, Shards(), folder, stop=4, resets=resets)
+    found += run(kv, Shards(), folder, load=True, resets=resets)
+    shards = (2, 4, 6) if resets else (1, 2, 3)
+    assert found == [[10 * shard + at] * 3 for shard in shards for at in (1, 2, 3)]
+
+
+@only_mxnet_1
+def test_module_fit_resets_such_a_source_also_after_a_save_between_epochs(kv, folder):
+    def fit(load):
+        source = Shards()
+        loader = DistributedLoader(source, kv)
+        dense = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=1, name="dense")
+        module = mx.mod.Module(mx.sym.MAERegressionOutput(dense, name="softmax"))
+        module.bind(loader.provide_data, loader.provide_label)
+        module.init_params()
+        module.init_optimizer(kv)
+        if load:
+            checkpoint.load(folder, module, sampler=loader)
+
+        def save(epoch, *_):
+            if epoch == 0:
+                checkpoint.save(folder, module, sampler=loader)
+
+        module.fit(loader, None, "mae", save, None, kv, begin_epoch=loader.epoch, num_epoch=2)
+        return kv.broadcast_object(source.calls)
+
+    assert fit(False) == fit(True) == ["iter", "reset", *["next"] * 4, "reset"] * 2
+
+
 def test_a_look_at_one_batch_is_no_epoch_and_loses_none(kv, folder):
     loader, state = DistributedLoader(DataLoader(dataset(), 6), kv), model(kv)
     next(iter(loader))
@@ -387,6 +477,48 @@ def test_what_cannot_be_divided_is_refused(kv):
         list(DistributedLoader(DataLoader(dataset(), 2, prefetch=kv.rank, **THREAD), kv))
     with pytest.raises(ValueError, match="batch of 2 on 3 ranks"):
         _ = DistributedLoader(mx.io.NDArrayIter(NUMBERS, None, 2), kv).provide_data
+
+
+RAGGED, GRID = [[0], [1, 1], [2, 2, 2], [3, 3, 3, 3]], [[n] * 6 for n in range(4)]
+FOUR, ROWS = np.arange(4), np.ones((4, 3))
+
+
+def with_ids(ids):
+    batch = mx.io.DataBatch([ROWS], [FOUR])
+    batch.ids = ids
+    return batch
+
+
+def test_python_values_stay_with_their_samples():
+    def last_two(batch):
+        assert parts.size_of(batch, None) == 4
+        return parts.part_of(batch, None, 4, (2, 4))
+
+    for field in (RAGGED, tuple(RAGGED), GRID, [{"id": n} for n in range(4)], [[]] * 4):
+        assert last_two((FOUR, field))[1] == field[2:]
+        assert last_two({"field": field, "names": list("abcd")})["field"] == field[2:]
+    assert last_two({"tokens": RAGGED}) == {"tokens": RAGGED[2:]}
+    assert last_two((FOUR, [list("abcd"), RAGGED]))[1] == [["c", "d"], RAGGED[2:]]
+    assert last_two((FOUR, Pair(1, 2)))[1] == Pair(1, 2)
+    assert last_two(with_ids(list("abcd"))).ids == ["c", "d"]
+    assert parts.emptied((FOUR[:1], [[5, 6]], [{"id": 0}]))[1:] == ([], [])
+
+
+def test_a_batch_is_refused_unless_it_has_one_reading():
+    refused = {
+        "either its samples or its fields": [
+            {"tokens": GRID},
+            (FOUR, [[0] * 4] * 4),
+            (FOUR, [ROWS] * 4),
+        ],
+        "does not match": [(FOUR, [0] * 12), ([ROWS] * 2, [0, 1]), with_ids([0] * 12)],
+        "not been stacked": [[(ROWS, 0), (ROWS, 1)], [{"x": ROWS, "id": 0}] * 2],
+        r"lengths \[4, 12\]": [mx.io.DataBatch([ROWS], [np.arange(12)])],
+    }
+    for cause, batches in refused.items():
+        for batch in batches:
+            with pytest.raises(ValueError, match=f"{cause}.*one array"):
+                parts.size_of(batch, None)
 
 
 def test_a_source_that_gives_other_batches_is_not_resumed(kv, folder):

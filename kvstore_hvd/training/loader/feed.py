@@ -65,13 +65,17 @@ class Feed:
         self._owners: list[int] = []  # for each rank of the model, the number of its part
         self._outgoing: list[bytes] = []
 
-    def begin(self) -> None:
+    def begin(self, opening: str) -> None:
         def begin() -> int | None:
             length = self._reader.length()
-            self._reader.begin()
+            self._reader.begin(opening)
             return length
 
         self.length = self._ask("a new pass", begin)
+
+    def is_own_iterator(self) -> bool:
+        """Whether the source's `__iter__` has returned the source."""
+        return self._ask("the iterator", self._reader.is_own_iterator)
 
     def deliveries(self) -> Iterator[Delivery]:
         while isinstance(found := self._ask("the next batch", self._read), Delivery):

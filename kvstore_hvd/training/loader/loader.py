@@ -5,10 +5,12 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import random
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from mxnet.gluon.data import DataLoader, Dataset
 
 from kvstore_hvd import job, messages, randomness
@@ -18,7 +20,15 @@ from kvstore_hvd.store import Horovod
 from kvstore_hvd.training import loading, passes
 from kvstore_hvd.training.loader import empty, orders, parts
 from kvstore_hvd.training.loader.feed import Delivery, Feed
-from kvstore_hvd.training.loader.reader import END, is_data_iter
+from kvstore_hvd.training.loader.reader import (
+    END,
+    ITER,
+    NEXT,
+    RESET,
+    USUAL,
+    has_reset,
+    is_data_iter,
+)
 from kvstore_hvd.training.sampler import DistributedSampler, Saved
 
 
@@ -30,6 +40,7 @@ class Place(NamedTuple):
     passes: int = 0  # that have begun, whether or not they count as epochs
     taken: int = 0  # the batches of the latest
     checksum: int = 0  # of those
+    opening: str = USUAL  # the call with which the latest has begun
 
     @property
     def is_midway(self) -> bool:
@@ -72,6 +83,8 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         in_sampler = loaders.batch_size(loaders.batch_sampler(batches))
         self.batch_size: int = getattr(batches, "batch_size", in_sampler)
         self._at = self._before = Place(has_ended=not is_data_iter(batches))
+        self._mirrors_calls = has_reset(batches) and not (is_data_iter(batches) or self._by_indices)
+        self._owes_reset = False  # whether `Module.fit` was about to reset it at the save
         self._pass: Iterator[Delivery] | None = None
         self._record: passes.Pass | None = None  # of the latest pass that has given a batch
         self._is_resumed = False  # until the first batch after a load
@@ -104,13 +117,23 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         """The source has the workers."""
 
     def __iter__(self) -> Iterator[Any]:
-        return self if is_data_iter(self._source) else self._parts()
+        if is_data_iter(self._source):
+            return self
+        if not self._mirrors_calls:
+            return self._parts()
+        current = self._pass_for_loop()
+        return self if self._feed.is_own_iterator() else self._parts(current)
 
-    def _parts(self) -> Iterator[Any]:
+    def _pass_for_loop(self) -> Iterator[Delivery]:
         self._forget_look()
-        if not self._is_resumed:
+        if self._owes_reset:
+            self.reset()
+        if not self._is_resumed or (self._at.opening == RESET and not self._at.taken):
             self._at = self._at.left()
-        current = self._current_pass()
+        return self._current_pass(ITER)
+
+    def _parts(self, current: Iterator[Delivery] | None = None) -> Iterator[Any]:
+        current = current or self._pass_for_loop()
         try:
             while (part := self._take(current)) is not END:
                 yield part
@@ -124,7 +147,7 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
     # What a DataIter has.
 
     def __next__(self) -> Any:
-        if (part := self._take(self._current_pass())) is END:
+        if (part := self._take(self._current_pass(NEXT))) is END:
             raise StopIteration
         return part
 
@@ -135,8 +158,8 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         self._forget_look()
         if self._at.has_ended or not self._is_resumed:
             self._at = self._at.left()
-            if is_data_iter(self._source):
-                self._current_pass()
+            if self._mirrors_calls or is_data_iter(self._source):
+                self._current_pass(RESET)
 
     @property
     def provide_data(self) -> list[Any]:
@@ -168,14 +191,17 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
 
     # The passes.
 
-    def _current_pass(self) -> Iterator[Delivery]:
+    def _current_pass(self, opening: str) -> Iterator[Delivery]:
+        """If there is none, the script's call `opening` begins one."""
         at = self._at
         if self._feed.is_behind:
             self._feed.catch_up(None if at.has_ended else at.taken, at.checksum)
         if at.has_ended:
+            opening = opening if self._mirrors_calls else USUAL
             self._pass = None
-            self._feed.begin()
-            self._at, self._is_resumed = Place(False, at.epoch, at.passes + 1), False
+            self._feed.begin(opening)
+            self._at = Place(False, at.epoch, at.passes + 1, opening=opening)
+            self._is_resumed = self._owes_reset = False
         if self._pass is None:
             self._pass = self._loaded(self._at) if self._by_indices else self._feed.deliveries()
         return self._pass
@@ -226,21 +252,37 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
     def _loaded(self, at: Place) -> Iterator[Delivery]:
         """The DataLoader is given this rank's indices, which its workers ask for ahead."""
         fetched: collections.deque[Delivery] = collections.deque()
+        has_workers = loaders.has_workers(self._source)
 
-        def own_indices() -> Iterator[list[Any]]:
+        def own_indices() -> Iterator[loading.Placed]:
             for number, delivery in enumerate(self._feed.deliveries(), at.taken):
                 fetched.append(delivery)
-                if loaders.has_workers(self._source) and not self._worker_seeds:
+                if (has_workers or self._ranks > 1) and not self._worker_seeds:
                     self._worker_seeds += randomness.digests()
                 start, stop = delivery.spans[self._rank]
                 # A rank with no sample loads one, to learn the form of a batch.
                 indices = delivery.content[start:stop] or delivery.content[:1]
                 yield loading.Placed(indices, self._worker_seeds, (at.passes, number, self._rank))
 
-        for batch in loading.with_batch_sampler(self._source, own_indices(), self._source.__iter__):
+        if has_workers or self._ranks == 1:
+            batches = loading.with_batch_sampler(self._source, own_indices(), self._source.__iter__)
+        else:
+            batches = (self._load_apart(indices) for indices in own_indices())
+        for batch in batches:
             delivery = fetched.popleft()
             part = parts.emptied(batch) if self._is_empty(delivery) else batch
             yield delivery._replace(content=part)
+
+    def _load_apart(self, indices: loading.Placed) -> Any:
+        """Keeps the transforms off the script's generators, which may be alike on all ranks."""
+        with randomness.for_loading(self._rank):
+            # MXNet's generators take milliseconds to seed, so they just go on in this stream.
+            # By np.random.seed, initializers would take NumPy for seeded by the script.
+            _, for_numpy, for_python = indices.seeds
+            np.random.set_state(np.random.RandomState([for_numpy, *indices.place]).get_state())
+            random.seed(repr((for_python, indices.place)))
+            dataset = loaders.dataset(self._source)
+            return loaders.make_batch(self._source, [dataset[index] for index in indices])
 
     def _is_empty(self, delivery: Delivery) -> bool:
         start, stop = delivery.spans[self._rank]
@@ -269,7 +311,10 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         if self._record:
             self._record.check_trained(ranks=1)  # it has counted all ranks' samples
         at = self._before if self._is_ahead and self._at.is_midway else self._at
-        return {**self._settings(), "position": at._asdict(), **self._feed.saved()}
+        # `Module.fit` resets after an epoch's callbacks, and a resumed one begins without that.
+        owes_reset = self._owes_reset or (self._mirrors_calls and self._is_ahead and at.has_ended)
+        own = {"position": at._asdict(), "owes_reset": owes_reset}
+        return {**self._settings(), **own, **self._feed.saved()}
 
     def _resumed_position(self, everyones: Sequence[Saved]) -> Saved:
         for one in everyones:
@@ -280,6 +325,7 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
     def _resume(self, saved: Saved, first: Saved, seeds: list[int]) -> None:
         self._feed.resume(saved if saved["source"] else first)
         self._at, self._worker_seeds = Place(**saved["position"]), list(seeds)
+        self._owes_reset = saved.get("owes_reset", False)
         self._pass = self._record = self._look = None
         self._may_look = self._is_resumed = True
         self._receiving_thread = threading.get_ident()
@@ -295,7 +341,7 @@ def _check_source(batches: object) -> None:
             "These batches are one rank's share already, so most of the data would be left out. "
             "Use either DistributedSampler or DistributedLoader, and that once."
         )
-    if isinstance(batches, Iterator) and not is_data_iter(batches):
+    if isinstance(batches, Iterator) and not has_reset(batches):
         raise TypeError(
             f"A {type(batches).__name__} gives its batches only once, and DistributedLoader needs "
             "them for each epoch and for a resume. Give it a list, or an object whose __iter__ "

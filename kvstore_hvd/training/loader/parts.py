@@ -1,39 +1,57 @@
-"""Cuts a batch into the ranks' parts."""
+"""Cuts a batch into the ranks' parts.
+
+An array has the samples on its first axis, and a dict or a named tuple holds fields. But a list or
+a plain tuple may hold either a value for each sample, or fields that each have all the samples. So
+we count the ways in which a batch can be read, and cut it only if there is exactly one.
+"""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any, Callable
 
 import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import mxcompat
+from kvstore_hvd import mxcompat, nested
 from kvstore_hvd.arrays import empty_like
 from kvstore_hvd.plans.layout import Span
 
 _SCALARS = str, bytes, int, float, np.generic, type(None)
+_USUAL = vars(mx.io.DataBatch(None)).keys()
 _REMEDY = (
-    "A batch must be a DataBatch, or arrays in lists, tuples and dicts, each with the samples on "
-    "its first axis. For any other, give DistributedLoader a DataLoader with a batchify_fn."
+    "Make each field one array with the samples on its first axis, and put the fields in tuples or "
+    "dicts, or in a DataBatch whose layouts name that axis. For any other batch, give "
+    "DistributedLoader a DataLoader with a batchify_fn."
 )
 
 
 def size_of(batch: Any, source: object) -> int:
+    """Raises unless `part_of` is sure to keep each sample's values together."""
     if isinstance(batch, mx.io.DataBatch):
-        arrays = zip(batch.data, _axes(batch, source, "data"))
-        return next(array.shape[axis] for array, axis in arrays if axis >= 0)
-    fields = list(_fields(batch))
-    sizes = {len(field) for field in fields if _is_array(field)}
-    # Without arrays, a list of lists may hold either samples or fields.
-    if not sizes and (_is_column(batch) or not isinstance(batch, list)):
-        sizes = {len(field) for field in fields}
-    if len(sizes) != 1:
-        found = f"parts of the lengths {sorted(sizes)}" if sizes else "no array"
-        raise ValueError(f"DistributedLoader cannot divide a batch that has {found}. {_REMEDY}")
-    return sizes.pop()
+        sizes = {
+            array.shape[axis] if axis else len(array)
+            for kind in ("data", "label")
+            if getattr(batch, kind)
+            for array, axis in zip(getattr(batch, kind), _axes(batch, source, kind))
+            if axis >= 0
+        }
+        return _checked(_extras(batch), [_only(sizes)])
+    for leaf in nested.leaves(batch):
+        if not isinstance(leaf, (*_SCALARS, NDArray, np.ndarray)):
+            raise TypeError(f"DistributedLoader cannot divide a {type(leaf).__name__}. {_REMEDY}")
+    sizes = {len(leaf) for leaf in nested.leaves(batch) if _is_array(leaf)}
+    if _is_array(batch) or _is_column(batch):
+        return len(batch)
+    if _are_records(batch):
+        raise _refusal("a list of samples that have not been stacked")
+    # Without arrays, nothing tells whether the outermost list holds samples or fields.
+    if sizes or isinstance(batch, list) or not _inner_lengths(batch):
+        return _checked(batch, [_only(sizes)])
+    return _checked(batch, _inner_lengths(batch))
 
 
 def part_of(batch: Any, source: object, size: int, span: Span) -> Any:
@@ -50,6 +68,7 @@ def part_of(batch: Any, source: object, size: int, span: Span) -> Any:
         part.pad = max(0, stop - max(start, size - batch.pad))
     if batch.index is not None:
         part.index = batch.index[start:stop]
+    vars(part).update(part_of(_extras(batch), source, size, span))
     return part
 
 
@@ -97,32 +116,103 @@ def _is_array(value: object) -> bool:
     return isinstance(value, (NDArray, np.ndarray)) and value.ndim > 0
 
 
-def _is_column(value: object) -> bool:
+def _has_array(value: object) -> bool:
+    return any(map(_is_array, nested.leaves(value)))
+
+
+def _is_sequence(value: object) -> bool:
+    return isinstance(value, (list, tuple)) and not hasattr(value, "_fields")
+
+
+def _is_column(value: Any) -> bool:
     """Whether it could hold a number or a string for each sample."""
-    return isinstance(value, (list, tuple)) and all(isinstance(one, _SCALARS) for one in value)
+    return _is_sequence(value) and all(isinstance(one, _SCALARS) for one in value)
 
 
-def _fields(tree: Any) -> Iterator[Any]:
-    if _is_array(tree) or _is_column(tree):
-        yield tree
-    elif isinstance(tree, (dict, list, tuple)):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from _fields(item)
-    elif not isinstance(tree, (*_SCALARS, NDArray, np.ndarray)):
-        raise TypeError(f"DistributedLoader cannot divide a {type(tree).__name__}. {_REMEDY}")
+def _are_records(value: object) -> bool:
+    """Whether it is a list such as [(image, 3), (image, 7)], whose arrays have no batch axis."""
+    return isinstance(value, list) and all(
+        _has_array(item) and any(isinstance(one, (int, float, np.number)) for one in _items(item))
+        for item in value or [None]
+    )
 
 
-def _map_fields(tree: Any, size: int, function: Callable[[Sequence[Any]], Any]) -> Any:
-    if _is_array(tree) or (_is_column(tree) and len(tree) == size):
+def _items(tree: Any) -> Iterable[Any]:
+    if isinstance(tree, dict):
+        return tree.values()
+    return tree if isinstance(tree, (list, tuple)) else ()
+
+
+def _extras(batch: Any) -> dict[str, Any]:
+    """The attributes that the script has added to a DataBatch."""
+    return {name: value for name, value in vars(batch).items() if name not in _USUAL}
+
+
+def _inner_lengths(tree: Any) -> list[int]:
+    """Of the first field inside it, of the first inside that, and so on. One is the batch size."""
+    for item in _items(tree):
+        own = [len(item)] if _is_array(item) or (_is_sequence(item) and item) else []
+        if found := own + _inner_lengths(item):
+            return found
+    return []
+
+
+def _readings(value: Any, size: int) -> int:
+    """The number of ways in which it can be a part of a batch of `size` samples."""
+    if _is_array(value):
+        return int(len(value) == size)
+    if not (_is_sequence(value) and value):
+        return _readings_as_fields(value, size)
+    as_fields = _readings_as_fields(value, size) if _inner_lengths(value) else 0
+    if not _has_array(value):
+        return as_fields + (len(value) == size)
+    # We never cut between arrays, but a list of them may still be meant as one for each sample.
+    is_square = isinstance(value, list) and len(value) == size and all(map(_has_array, value))
+    return 0 if _are_records(value) else as_fields * (1 + is_square)
+
+
+def _readings_as_fields(tree: Any, size: int) -> int:
+    return math.prod(_readings(item, size) for item in _items(tree))
+
+
+def _checked(fields: Any, sizes: list[int]) -> int:
+    """The one of `sizes` that fits."""
+    counts = {size: _readings_as_fields(fields, size) for size in sizes}
+    fitting = [size for size, count in counts.items() if count]
+    if not fitting:
+        raise _refusal(f"{sizes[0]} samples, and a list, tuple or array that does not match them")
+    # A single sample goes to one rank whole, however it is read.
+    if len(fitting) > 1 or (fitting[0] > 1 and counts[fitting[0]] > 1):
+        raise _refusal("a list or tuple whose items could be either its samples or its fields")
+    return fitting[0]
+
+
+def _only(sizes: set[int]) -> int:
+    if len(sizes) != 1:
+        raise _refusal(f"parts of the lengths {sorted(sizes)}" if sizes else "no array")
+    return min(sizes)
+
+
+def _refusal(found: str) -> ValueError:
+    return ValueError(f"DistributedLoader cannot divide a batch that has {found}. {_REMEDY}")
+
+
+def _map_fields(
+    tree: Any, size: int, function: Callable[[Sequence[Any]], Any], is_batch: bool = True
+) -> Any:
+    if _is_array(tree):
         return function(tree)
     if isinstance(tree, dict):
         mapped = copy.copy(tree)
         for key, item in tree.items():
-            mapped[key] = _map_fields(item, size, function)
+            mapped[key] = _map_fields(item, size, function, False)
         return mapped
-    if isinstance(tree, (list, tuple)):
-        return rebuilt(tree, [_map_fields(item, size, function) for item in tree])
-    return tree
+    if not isinstance(tree, (list, tuple)):
+        return tree
+    holds_fields = is_batch and isinstance(tree, tuple) and not _is_column(tree)
+    if _is_sequence(tree) and len(tree) == size and not (holds_fields or _has_array(tree)):
+        return function(tree)
+    return rebuilt(tree, [_map_fields(item, size, function, False) for item in tree])
 
 
 def rebuilt(model: Any, items: list[Any]) -> Any:

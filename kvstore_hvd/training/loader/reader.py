@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import mxnet as mx
 import numpy as np
 
 from kvstore_hvd.randomness.draw_log import GENERATORS, DrawLog, Move
@@ -20,11 +21,20 @@ from kvstore_hvd.randomness.state import State
 from kvstore_hvd.training.loader import orders
 
 END: Any = object()
+# A pass usually opens with `reset`, if the source has one, and then `iter`. A source that has both
+# `reset` and an `__iter__` of its own may do anything in either, so it gets only the script's call.
+USUAL, RESET, ITER, NEXT = "usual", "reset", "iter", "next"
+
+
+def has_reset(source: object) -> bool:
+    return callable(getattr(source, "reset", None))
 
 
 def is_data_iter(source: object) -> bool:
-    """Whether its passes begin by `reset`."""
-    return callable(getattr(source, "reset", None))
+    """Whether its passes begin by `reset` alone, since its `__iter__` is just `return self`."""
+    code = getattr(getattr(type(source), "__iter__", None), "__code__", None)
+    stock = mx.io.DataIter.__iter__.__code__
+    return has_reset(source) and code is not None and code.co_code == stock.co_code
 
 
 class Reader:
@@ -36,6 +46,7 @@ class Reader:
         self._iterator: Iterator[Any] | None = None
         self._start: orders.Start | None = None
         self._counts = [0]  # the calls of `next` before the first `begin`, and after each
+        self._openings: list[str] = []  # of each `begin`
         self._calls = 0
         self._known = 0  # the calls that the saved run has made, some of them to fetch ahead
         self._logs = [DrawLog(generator) for generator in GENERATORS]
@@ -45,11 +56,14 @@ class Reader:
     def moves(self) -> list[Move | None]:
         return [log.move for log in self._logs]
 
-    def begin(self) -> None:
+    def is_own_iterator(self) -> bool:
+        return self._iterator is self._source
+
+    def begin(self, opening: str) -> None:
         self._known = 0
         for log in self._logs:
             log.starts = _before(self._calls, log.starts)
-        self._begin()
+        self._begin(opening)
 
     def next(self) -> Any:
         with self._call():
@@ -71,6 +85,7 @@ class Reader:
     def saved(self) -> dict[str, Any]:
         own = self._due or {
             "calls": list(self._counts),
+            "openings": list(self._openings),
             "order": self._start and _as_array(self._start.order),
             "draws": [{n: _as_array(s) for n, s in log.starts.items()} for log in self._logs],
         }
@@ -85,20 +100,21 @@ class Reader:
         """Repeats the saved calls, and in the last pass only `taken`. Yields after each."""
         saved: Any = self._due
         counts = list(saved["calls"])
+        openings = list(saved.get("openings", [USUAL] * (len(counts) - 1)))  # older ones lack them
         self._due, self._known = None, len(counts) - 1 + sum(counts)
         if taken is not None:
             counts[-1] = taken
         scripts = State.read()  # the source may draw from MXNet too
-        self._prepare(saved, counts)
+        self._prepare(saved, counts, openings)
         for number in range(len(self._counts) - 1, len(counts)):
             if number == len(self._counts):
-                self._begin()
+                self._begin(openings[number - 1])
             while self._counts[-1] < counts[number]:
                 self.next()
                 yield
         scripts.write()
 
-    def _prepare(self, saved: dict[str, Any], counts: list[int]) -> None:
+    def _prepare(self, saved: dict[str, Any], counts: list[int], openings: list[str]) -> None:
         """A source that has had only the first of the saved calls goes on from there."""
         start, last = self._started(), len(self._counts) - 1
         order = start.order if saved["order"] is None else saved["order"].tobytes()
@@ -107,6 +123,7 @@ class Reader:
             order == start.order
             and last < len(counts)
             and self._counts[:last] == counts[:last]
+            and self._openings == openings[:last]
             and self._counts[last] <= counts[last]
             and [log.starts for log in self._logs] == [_before(self._calls, one) for one in draws]
         )
@@ -115,6 +132,7 @@ class Reader:
                 start.rewind()
             start.arrange(order)
             self._counts, self._calls, self.checksum, self._iterator = [0], 0, 0, None
+            self._openings = []
             for log in self._logs:
                 log.latest = None
         for log, starts in zip(self._logs, draws):
@@ -124,12 +142,17 @@ class Reader:
         self._start = self._start or orders.Start(self._source, self._dataset)
         return self._start
 
-    def _begin(self) -> None:
+    def _begin(self, opening: str) -> None:
         with self._call():
             self._counts.append(0)
+            self._openings.append(opening)
             self.checksum, self._iterator = 0, None
-            if self._dataset is None and is_data_iter(self._source):
+            if opening in (USUAL, RESET) and self._dataset is None and has_reset(self._source):
                 self._source.reset()
+            if opening == ITER:
+                self._iterator = iter(self._source)
+            elif opening != USUAL and isinstance(self._source, Iterator):
+                self._iterator = self._source
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[None]:
