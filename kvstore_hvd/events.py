@@ -20,7 +20,7 @@ class Event:
 
 # (): a store is about to be made.
 store_opening = Event()
-# (group, arrays): the script's own push or pushpull has left the group's sum in these arrays.
+# (group, arrays): the script has had a store make a sum, which these of its arrays, if any, get.
 store_summed = Event()
 # (ranks, handles): the script's own hvd.allreduce will leave the ranks' sum in these arrays.
 horovod_summed = Event()

@@ -21,7 +21,7 @@ from kvstore_hvd.comm import collectives, handshake
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import weights
 from kvstore_hvd.errors import ArgumentValueError, CallOrderError, MXNetTypeError, MXNetValueError
-from kvstore_hvd.events import store_opening
+from kvstore_hvd.events import store_opening, store_summed
 from kvstore_hvd.files import StrPath, read_bytes, write_atomically
 from kvstore_hvd.mxcompat.stores import PythonKVStore
 from kvstore_hvd.native import clock
@@ -220,6 +220,7 @@ class Horovod(PythonKVStore):
         array or a number."""
         if isinstance(x, (numbers.Real, np.ndarray, np.generic)):
             return collectives.allreduce_on_host(self._group, x, op)
+        store_summed.emit(self._group, [])  # the sum is in a new array
         return cast(T, collectives.allreduce(self._group, x, op))
 
     @_in_turn

@@ -110,6 +110,7 @@ class Keys:
         if self.updater:
             self._sums.discard(key)
             self._update(self.updater, key, total)
+            store_summed.emit(self._group, [])  # no array of the script's gets this sum
         else:
             self._sums.add(key)
             self._values[key] = total

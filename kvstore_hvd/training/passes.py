@@ -29,8 +29,7 @@ class Pass:
         self.drawn_directly = 0  # samples that no batch sampler has asked for
         self.batch: tuple[int, int] | None = None  # a DistributedLoader's latest, as all name it
         self._first_step = job.steps()
-        self._first_backward, self._first_byte = history.passes, _bytes_sent()
-        self._has_ended = self._trains_by_hand = False
+        self._first_backward, self._trains_by_hand = history.passes, False
         self._last_step: int | None = None  # before the script turned to other samples
         self._stepped: dict[str, float] | None = None  # at its end, if it was drawn whole
 
@@ -46,15 +45,11 @@ class Pass:
             _latest[:] = [weakref.ref(self)]
             self._last_step = None
 
-    def note_sum(self, by_store: bool) -> None:
-        # We do not see an Executor's backward pass, so the store's sums between batches count too.
-        if history.passes > self._first_backward or (by_store and not self._has_ended):
-            self._trains_by_hand = True
+    def note_sum(self) -> None:
+        self._trains_by_hand |= history.passes > self._first_backward
 
     def end(self) -> None:
-        self.batch, self._has_ended = None, True
-        if _bytes_sent() > self._first_byte:  # a push to the store's optimizer emits no event
-            self.note_sum(by_store=False)
+        self.batch = None
         if self.drawn_directly > 1 and not self._has_trained():
             self._stepped = dict(sampler_check.samples_stepped)
 
@@ -86,14 +81,10 @@ def latest_batch() -> tuple[int, int] | None:
     return last.batch if (last := latest()) else None
 
 
-def _bytes_sent() -> int:
-    return job.running.collective_log.bytes_sent if job.running else 0
-
-
-def _note_sum(by_store: bool) -> None:
+def _note_sum(*_: object) -> None:
     if last := latest():
-        last.note_sum(by_store)
+        last.note_sum()
 
 
-store_summed.listen(lambda *_: _note_sum(by_store=True))
-horovod_summed.listen(lambda *_: _note_sum(by_store=False))
+store_summed.listen(_note_sum)
+horovod_summed.listen(_note_sum)

@@ -82,7 +82,7 @@ def backward():
     return weight.grad
 
 
-@pytest.mark.parametrize("way", ["pushpull", "without autograd", "optimizer", "allreduce", "none"])
+@pytest.mark.parametrize("way", ["pushpull", "optimizer", "allreduce", "figures", "none"])
 def test_a_loop_that_sums_by_hand_is_training(kv, way):
     store, error = mx.kv.create("horovod"), metric.MAE()
     store.init(0, array([1]))
@@ -91,12 +91,12 @@ def test_a_loop_that_sums_by_hand_is_training(kv, way):
     sampler = DistributedSampler(7, kv)
     for batch in DataLoader(np.ones(7, "float32"), 2, sampler=sampler):
         error.update([batch], [batch * 3])
-        gradient = array([1]) if way == "without autograd" else backward()
+        gradient = array([1]) if way == "figures" else backward()
         if way == "allreduce":
             store.allreduce(gradient)
         elif way != "none":
             store.pushpull(0, gradient)
-    if way == "none":
+    if way in ("figures", "none"):
         with pytest.raises(ValueError, match="has had samples twice"):
             reduce_metric(error, kv)
     else:
