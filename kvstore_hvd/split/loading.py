@@ -37,7 +37,7 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 import wrapt
-from mxnet.gluon.data import DataLoader
+from mxnet.gluon.data import DataLoader, Dataset
 
 from kvstore_hvd import randomness
 from kvstore_hvd.comm.group import Group
@@ -49,6 +49,7 @@ from kvstore_hvd.process import log
 from kvstore_hvd.randomness import held
 from kvstore_hvd.randomness.state import State, Stream
 from kvstore_hvd.split import agreement, iterators, lockstep, parcels
+from kvstore_hvd.split.effects import roles
 from kvstore_hvd.split.parcels import UnsendableError
 
 _passes = itertools.count()
@@ -90,6 +91,8 @@ def _divided(
     indices: Sequence[Any],
 ) -> list[Any]:
     """A batch's samples, which each rank has helped to load unless the data set has a state."""
+    if _is_shared(dataset):
+        roles.divided_data_sets.update([Dataset, type(dataset)])  # it may wrap another
     if _has_state.get(loader):
         span = 0, 0 if group.rank else len(indices)
     elif loader in _has_state or len(indices) < 2 or not _is_shared(dataset):

@@ -24,8 +24,8 @@ from kvstore_hvd.randomness.state import State
 from kvstore_hvd.split.effects import meetings, replacing, roles
 from kvstore_hvd.split.effects.replacing import replace
 
-_RandomState = np.random.RandomState
-_GENERATORS = np.random.Generator, np.random.BitGenerator, np.random.SeedSequence, _RandomState
+_SEEDED = "RandomState", "SeedSequence", "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
+_GENERATORS = np.random.Generator, *(getattr(np.random, name) for name in _SEEDED)
 
 
 def install(group: Group) -> None:
@@ -44,7 +44,7 @@ def install(group: Group) -> None:
 
 def _draws_alike() -> bool:
     """Entropy needs no meeting, so a generator that a library makes in its import gets it too."""
-    return roles.current(minds_imports=False) is roles.Role.TOGETHER
+    return roles.current(for_meeting=False) is roles.Role.TOGETHER
 
 
 def _share_entropy(secret: bytes) -> None:
@@ -80,12 +80,14 @@ def _share_seeds() -> None:
     replace(np.random, "seed", "default_rng")(_seed)
     replace(mx.random, "seed")(_seed)
     replace(mx.npx.random, "seed")(_seed)
-    hooks.assign(np.random, "RandomState", RandomState, "Rank 0's seed wins.")
+    for name in _SEEDED:
+        stand_in = _StandIn(name, (getattr(np.random, name),), {"stands_in": True})
+        hooks.assign(np.random, name, stand_in, "Rank 0's seed wins.")
 
 
 def _seed(original: Method, /, *args: Any, **kwargs: Any) -> Any:
     """Rank 0's seed wins."""
-    for keyword in kwargs.keys() & {"seed", "seed_state"}:
+    for keyword in kwargs.keys() & {"seed", "seed_state", "entropy"}:
         kwargs[keyword] = _first_ranks(kwargs[keyword])
     return original(*map(_first_ranks, args[:1]), *args[1:], **kwargs)
 
@@ -97,19 +99,16 @@ def _first_ranks(seed: Any) -> Any:
     return everyones[0] if everyones else seed
 
 
-class _StandsForRandomState(type):
-    """The constructor of a compiled class cannot be replaced, so a subclass takes its name."""
+class _StandIn(type):
+    """The constructor of a compiled class cannot be replaced, so a subclass takes its name. That
+    makes NumPy's own objects, from rank 0's seed. A script's subclass of it works as usual."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if cls is RandomState:
-            return _seed(_RandomState, *args, **kwargs)
+        if "stands_in" in vars(cls):
+            return _seed(cls.__bases__[0], *args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     def __instancecheck__(cls, value: object) -> bool:
-        if cls is RandomState:
-            return isinstance(value, _RandomState)
+        if "stands_in" in vars(cls):
+            return isinstance(value, cls.__bases__[0])
         return super().__instancecheck__(value)
-
-
-class RandomState(np.random.RandomState, metaclass=_StandsForRandomState):
-    """Makes NumPy's own RandomState, from rank 0's seed."""

@@ -63,7 +63,7 @@ def test_a_script_leaves_what_one_process_does(tmp_path, temporary, server):
 
     split = runs.split(tmp_path, SCRIPT, url, by="launch", **options)
 
-    assert re.sub(CLOCK, "", split.stderr) == re.sub(CLOCK, "", alone.stderr)
+    assert re.sub(CLOCK, "", split.stderr) == re.sub(CLOCK, "", alone.stderr), split.stderr
     assert (split.status, split.stdout) == (3, alone.stdout)
     assert server.requests == requests
     assert split.files() == alone.files()

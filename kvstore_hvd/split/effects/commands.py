@@ -9,14 +9,14 @@ from subprocess import Popen
 from typing import Any
 
 from kvstore_hvd.hooks import Method
-from kvstore_hvd.split.effects import meetings, roles
+from kvstore_hvd.split.effects import meetings, paths, roles
 from kvstore_hvd.split.effects.relays import relayed
 from kvstore_hvd.split.effects.replacing import replace
 from kvstore_hvd.split.effects.roles import Role
 
 _STREAMS = "stdin", "stdout", "stderr"
 # On the other ranks, such an object has no process behind it.
-_shared = weakref.WeakSet["Popen[Any]"]()
+_shared = weakref.WeakKeyDictionary["Popen[Any]", paths.Changes]()
 _pids: set[int] = set()
 
 
@@ -25,7 +25,8 @@ def install() -> None:
     def system(original: Method, command: Any) -> int:
         """Only rank 0 runs a command."""
         if roles.is_together():
-            return meetings.call("os.system()", lambda: original(command))
+            meetings.meet("os.system()")
+            return paths.Changes().after(lambda: original(command))
         return original(command)
 
     @replace(Popen, "__init__")
@@ -40,6 +41,7 @@ def install() -> None:
             streams = {name: getattr(process, name) for name in _STREAMS}
             return process.pid, {name: _coding(pipe) for name, pipe in streams.items() if pipe}
 
+        changes = paths.Changes()
         process.pid, pipes = meetings.call("the start of a program", run)
         if not meetings.is_first():
             _stand_in(process, args, pipes)
@@ -47,16 +49,16 @@ def install() -> None:
             pipe, coding = getattr(process, name), pipes[name]
             relay = relayed(f"a program's {name}", pipe.detach() if coding else pipe)
             setattr(process, name, io.TextIOWrapper(relay, *coding) if coding else relay)
-        _shared.add(process)
+        _shared[process] = changes
         _pids.add(process.pid)
 
     @replace(Popen, "communicate", "poll", "wait", "send_signal")
     def ask(original: Method, process: Any, *args: Any, **kwargs: Any) -> Any:
         """All ranks get rank 0's answer."""
         if process in _shared and roles.is_together():
-            result, process.returncode = meetings.call(
-                f"Popen.{original.__name__}()",
-                lambda: (original(process, *args, **kwargs), process.returncode),
+            meetings.meet(f"Popen.{original.__name__}()")
+            result, process.returncode = _shared[process].after(
+                lambda: (original(process, *args, **kwargs), process.returncode)
             )
             return result
         if process not in _shared or meetings.is_first():

@@ -1,4 +1,4 @@
-"""The files of HDF5 and LMDB, which compiled code reads and changes for as long as they are open.
+"""The files of SQLite, HDF5 and LMDB, which compiled code reads and changes while they are open.
 
 A script reads back through the handle by which it writes, so every rank needs a file that works.
 Rank 0 has the real one, and the other ranks make the same changes to private copies. Anything may
@@ -7,12 +7,11 @@ happen to a file while it is closed, so each opening for writing begins with a n
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import functools
 import os
 import shutil
-import stat
+import urllib.parse
 from types import ModuleType
 from typing import Any, Callable
 
@@ -22,15 +21,43 @@ from kvstore_hvd import hooks
 from kvstore_hvd.hooks import Method
 from kvstore_hvd.split import lockstep
 from kvstore_hvd.split.effects import meetings, paths, private, roles
+from kvstore_hvd.split.effects.replacing import reach_copies, replace
 from kvstore_hvd.split.effects.roles import Role
 
 Opener = Callable[[Any], Any]
-_READ_ONLY = 'If it is only read, open it with mode "r" for h5py, or readonly=True for lmdb.'
+_READ_ONLY = (
+    'If it is only read, open it with mode "r" for h5py, readonly=True for lmdb, or a URI with '
+    "mode=ro for sqlite3."
+)
 
 
 def install() -> None:
     wrapt.register_post_import_hook(_adapt_h5py, "h5py")
     wrapt.register_post_import_hook(_adapt_lmdb, "lmdb")
+    wrapt.register_post_import_hook(_adapt_sqlite, "sqlite3")
+
+
+def _adapt_sqlite(sqlite3: ModuleType) -> None:
+    @replace(sqlite3, "connect")
+    def connect(original: Method, database: Any, *args: Any, **kwargs: Any) -> Any:
+        """Only rank 0 writes to the real database."""
+        name, uri = os.fsdecode(database), None
+        if name.startswith("file:") and (kwargs.get("uri") or any(args[6:7])):
+            uri = urllib.parse.urlsplit(name)
+            name = urllib.parse.unquote(uri.path)
+        mode = dict(urllib.parse.parse_qsl(uri.query)).get("mode") if uri else None
+
+        def opener(path: str) -> Any:
+            place = f"file:{urllib.parse.quote(path)}?{uri.query}" if uri else path
+            return original(place, *args, **kwargs)
+
+        if name in ("", ":memory:") or mode == "memory":
+            return original(database, *args, **kwargs)
+        if mode == "ro":
+            return _for_reading("sqlite3.connect()", name, opener)
+        return _for_writing("sqlite3.connect()", name, opener, keeps_content=True)
+
+    reach_copies()
 
 
 def _adapt_h5py(h5py: ModuleType) -> None:
@@ -80,7 +107,7 @@ def _adapt_lmdb(lmdb: ModuleType) -> None:
 
 
 def _for_reading(what: str, path: Any, opener: Opener) -> Any:
-    # Both libraries lock a file that is open for writing, so then each rank keeps to its own.
+    # The libraries lock a file that is open for writing, so then each rank keeps to its own.
     if paths.is_changing(paths.name_of(path)) and roles.is_together() and _all_write(what, path):
         return opener(paths.locate(path))
     return paths.read(what, path, opener)
@@ -109,8 +136,11 @@ def _for_writing(what: str, path: Any, opener: Opener, keeps_content: bool) -> A
 
 def _require_copy(what: str, path: Any) -> None:
     """Without a meeting, a rank could copy the file while rank 0 is changing it."""
-    has_copy = meetings.is_first() or paths.locate(path) != path
-    if not (paths.is_changing(paths.name_of(path)) and has_copy):
+    if meetings.is_first():
+        has_copy = private.noted_size(paths.name_of(path)) is not None
+    else:
+        has_copy = paths.locate(path) != path
+    if not has_copy and os.path.exists(path):
         raise RuntimeError(
             f"Under --split, {what} cannot open {os.fsdecode(path)} for changes in a thread or a "
             "child process, since the ranks cannot agree there on what it holds. Open it for "
@@ -122,16 +152,9 @@ def _all_write(what: str, path: Any) -> bool:
     """Whether each rank has its file open for writing already. This is a meeting."""
     paths.meet(what, [paths.name_of(path)])
     with lockstep.alone():
-        return all(meetings.group.gather_counts(_is_written(paths.locate(path))))
-
-
-def _is_written(path: Any) -> bool:
-    for number in os.listdir("/proc/self/fd"):
-        link = f"/proc/self/fd/{number}"
-        with contextlib.suppress(OSError):
-            if os.lstat(link).st_mode & stat.S_IWUSR and os.path.samefile(link, path):
-                return True
-    return False
+        return all(
+            meetings.group.gather_counts(private.is_written(paths.name_of(paths.locate(path))))
+        )
 
 
 def _copy(path: Any, source: Any) -> None:

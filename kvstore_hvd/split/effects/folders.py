@@ -91,9 +91,14 @@ def _describe(original: Method, /, path: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _list(original: Method, /, path: Any = None) -> Any:
     """A thread of rank 0's may have been writing to the folder."""
-    if not paths.name_of("." if path is None else path) or not roles.is_together():
-        return original(paths.locate(path))
-    return paths.read_together("a listing of a folder", "." if path is None else path, original)
+    folder = "." if path is None else path
+    role = roles.current() if paths.name_of(folder) else Role.OWN
+    if role is Role.TOGETHER:
+        return paths.read_together("a listing of a folder", folder, original)
+    listing = original(paths.locate(path))
+    if role is Role.UNORDERED:
+        paths.share_marks(folder)
+    return listing
 
 
 def _located(value: Any) -> Any:

@@ -47,7 +47,12 @@ def act(action: Callable[[], Any]) -> Any:
                 raise
         shared, error = group.broadcast_object((result, None), 0)
     if error is not None:
-        raise error
+        try:
+            raise error
+        finally:
+            del (
+                error
+            )  # A cycle would keep the script's frames, and its files, longer than rank 0's.
     return result if is_first() else shared
 
 

@@ -1,11 +1,9 @@
-"""The files that compiled code opens by name: MXNet's, OpenCV's and SQLite's."""
+"""The files that compiled code opens by name: MXNet's and OpenCV's."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
-import shutil
 from types import ModuleType
 from typing import Any
 
@@ -17,8 +15,7 @@ from kvstore_hvd.hooks import Method
 from kvstore_hvd.mxcompat import MXNET_2
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
 from kvstore_hvd.split.effects import meetings, paths, roles
-from kvstore_hvd.split.effects.replacing import reach_copies, replace
-from kvstore_hvd.split.effects.roles import Role
+from kvstore_hvd.split.effects.replacing import replace
 
 # The position of the path among each function's arguments.
 _WRITERS = {"MXNDArraySave": 0, "MXSymbolSaveToFile": 1}
@@ -54,7 +51,6 @@ def install() -> None:
         return original(*args, **kwargs) if meetings.is_first() else None
 
     wrapt.register_post_import_hook(_adapt_opencv, "cv2")
-    wrapt.register_post_import_hook(_adapt_sqlite, "sqlite3")
 
 
 def _by_path(name: str, position: int, carry_out: Method) -> None:
@@ -101,24 +97,3 @@ def _adapt_opencv(cv2: ModuleType) -> None:
     def read(original: Method, filename: Any, *args: Any, **kwargs: Any) -> Any:
         """The image may have rank 0's name."""
         return paths.read("cv2.imread()", filename, lambda path: original(path, *args, **kwargs))
-
-
-def _adapt_sqlite(sqlite3: ModuleType) -> None:
-    @replace(sqlite3, "connect")
-    def connect(original: Method, database: Any, *args: Any, **kwargs: Any) -> Any:
-        """A row goes into rank 0's database, and into the other ranks' copies of it."""
-        role = roles.current()
-        if role is Role.OWN or os.fsdecode(database) in ("", ":memory:") or kwargs.get("uri"):
-            return original(database, *args, **kwargs)
-        if role is Role.TOGETHER and not paths.is_changing(paths.name_of(database)):
-            paths.read_together("sqlite3.connect()", database, lambda path: _copy(path, database))
-        return original(paths.unordered_target(database), *args, **kwargs)
-
-    reach_copies()
-
-
-def _copy(path: Any, database: Any) -> None:
-    if not meetings.is_first():
-        # On another host, `path` may be the copy already.
-        with contextlib.suppress(FileNotFoundError, shutil.SameFileError):
-            shutil.copyfile(path, paths.unordered_target(database))

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from typing import Any, Callable, NamedTuple
 
 from kvstore_hvd.hooks import Method
-from kvstore_hvd.split.effects import meetings, paths, roles
+from kvstore_hvd.split.effects import meetings, paths, private, roles
 from kvstore_hvd.split.effects.replacing import replace
 from kvstore_hvd.split.effects.roles import Role
 
@@ -124,9 +124,12 @@ def _open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
     if flags & os.O_TMPFILE == os.O_TMPFILE:
         return _scratch()
     source, target = paths.locate(path), paths.unordered_target(path)
-    if flags & os.O_RDWR and not flags & os.O_TRUNC and target != os.devnull:
+    if not flags & os.O_TRUNC and target != os.devnull:
         with roles.forced(Role.OWN), contextlib.suppress(OSError):
             shutil.copyfile(source, target)
+            # Rank 0 may have appended already.
+            if (size := private.noted_size(private.original_of(paths.name_of(target)))) is not None:
+                os.truncate(target, max(size, 0))
     return posix.open(target, (flags | os.O_CREAT) & ~os.O_EXCL, mode)
 
 
@@ -137,7 +140,7 @@ def _open_together(path: Any, flags: int, real: Method) -> int:
         opened.append(real(path))
         return posix.fstat(opened[0]).st_size
 
-    size = paths.change_together("open()", [path], open_and_measure)
+    size = paths.change_together("open()", [path], open_and_measure, opens=True)
     fd = opened[0] if opened else _scratch()
     if not opened:
         os.ftruncate(fd, size)

@@ -14,7 +14,9 @@ In the first two cases the file is *changing*, so each read of it needs a meetin
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
+import posix
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable
 
@@ -71,8 +73,15 @@ def locate(path: Any) -> Any:
     if meetings.is_first() or not (name := name_of(path)):
         return path
     first_name = _first_name(name)
-    found = private.existing_copy(first_name) or first_name
+    found = private.existing_copy(first_name) or _before_first_rank(first_name)
     return path if found == name else _like(found, path)
+
+
+def share_marks(folder: Any) -> None:
+    """For a thread that has listed the folder. It may skip what rank 0's has written already."""
+    if not meetings.is_first():
+        for name in private.noted_in(_first_name(name_of(folder))):
+            private.mark(name)
 
 
 def meet(what: str, names: Sequence[str]) -> Sequence[str]:
@@ -92,7 +101,10 @@ def meet(what: str, names: Sequence[str]) -> Sequence[str]:
     return everyones[0]
 
 
-def change_together(what: str, targets: Sequence[Any], action: Callable[[], Any]) -> Any:
+def change_together(
+    what: str, targets: Sequence[Any], action: Callable[[], Any], opens: bool = False
+) -> Any:
+    """An action that `opens` a file changes it only later."""
     names = list(filter(None, map(name_of, targets)))
     first_names = meet(what, names)
     if not meetings.group.one_host:
@@ -101,8 +113,34 @@ def change_together(what: str, targets: Sequence[Any], action: Callable[[], Any]
     if len(names) == 2 and any(first_names[0] in _upwards(name) for name in _writers):
         begin_writing(names[1])
     for name in first_names:
-        private.drop_copy(name)
-    return meetings.act(action)
+        if opens or not private.is_marked(name):
+            private.drop_copy(name)
+    return Changes(first_names).after(action)
+
+
+class Changes:
+    """Drops the private copies of those files in some folders that rank 0 changes from now on."""
+
+    def __init__(self, folders: Sequence[str] = ("",)) -> None:
+        noted = (
+            name for one in folders if meetings.is_first() for name in private.noted_under(one)
+        )
+        self._before = {name: _version(name) for name in noted}
+
+    def after(self, action: Callable[[], Any]) -> Any:
+        """Like `meetings.act`."""
+
+        def act_and_compare() -> tuple[Any, list[str]]:
+            result = action()
+            changed = [name for name, old in self._before.items() if _version(name) != old]
+            private.drop_outdated(changed)  # before another rank can read their notes
+            return result, changed
+
+        result, changed = meetings.act(act_and_compare)
+        private.drop_outdated(changed)
+        for name in changed:
+            self._before.pop(name, None)
+        return result
 
 
 def write(what: str, path: Any, writer: Callable[[Any], Any]) -> Any:
@@ -117,7 +155,10 @@ def unordered_target(path: Any) -> Any:
     """Where a change goes that cannot wait for the other ranks."""
     name = _first_name(name_of(path))
     private.mark(name)
-    return path if meetings.is_first() else _like(private.place_for(name), path)
+    if meetings.is_first():
+        private.note_size(name)
+        return path
+    return _like(private.place_for(name), path)
 
 
 def read(what: str, path: Any, reader: Callable[[Any], Any]) -> Any:
@@ -136,6 +177,27 @@ def read_together(what: str, path: Any, reader: Callable[[Any], Any]) -> Any:
             return reader(path if found == name else _like(found, path))
         finally:
             meetings.group.wait_for_all()
+
+
+def _before_first_rank(name: str) -> str:
+    """A thread must not find a file that its twin on rank 0 has made: it would skip its own write,
+    or read half of that one. It gets the name of the copy that it has yet to make."""
+    if lockstep.in_step() or private.is_marked(name) or roles.current() is not Role.UNORDERED:
+        return name
+    # In this order, since rank 0 makes the note before the file.
+    exists, size = posix.access(name, os.F_OK), private.noted_size(name)
+    if not exists or (size == private.ABSENT and not posix.access(f"{name}/", os.F_OK)):
+        return private.copy_of(name)
+    if size is not None:
+        private.mark(name)
+    return name
+
+
+def _version(name: str) -> tuple[int, ...] | None:
+    with contextlib.suppress(OSError):
+        found = posix.stat(name)
+        return found.st_ino, found.st_size, found.st_mtime_ns
+    return None
 
 
 def _first_name(name: str) -> str:

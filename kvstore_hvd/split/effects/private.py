@@ -4,6 +4,9 @@ Rank 0 makes such a change for real. The others make it to a copy here, so their
 back what it wrote. All leave a mark for the path, by which the main thread knows later that it has
 to wait for rank 0. These are files, and not a set, so that those of a forked child count too.
 
+Where the others have a copy, rank 0 has a *note* of the file's size before its change. Its thread
+may be ahead of theirs, and by the note they see the file as it was, and so take the same turns.
+
 The folder also takes copies of rank 0's files that this host does not see (other_hosts.py).
 """
 
@@ -15,12 +18,13 @@ import hashlib
 import os
 import posix
 import shutil
+import stat
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from kvstore_hvd.split.effects import roles
+from kvstore_hvd.split.effects import meetings, roles
 from kvstore_hvd.split.effects.roles import Role
 
 
@@ -32,9 +36,14 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _root = os.path.join(tempfile.gettempdir(), f"kvstore_hvd-{uuid.uuid4().hex}")
+_first_root = _root  # rank 0's, which only the ranks of its host see
+_NOTE = ".size before"
+ABSENT = -1  # as a size
 
 
 def install() -> None:
+    global _first_root
+    _first_root = meetings.group.broadcast_object(_root, 0)
     atexit.register(_remove, os.getpid())
 
 
@@ -46,6 +55,42 @@ def mark(name: str) -> None:
 
 def is_marked(name: str) -> bool:
     return _exists(_root) and _exists(_mark_of(name))
+
+
+def note_size(name: str) -> None:
+    """For rank 0, before a change. The first note stands. It is a link, which appears whole."""
+    if not roles.has_ended():
+        size = posix.stat(name).st_size if _exists(name) else ABSENT
+        with contextlib.suppress(OSError):
+            posix.symlink(str(size), place_for(name) + _NOTE)
+
+
+def noted_size(name: str) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        return int(posix.readlink(_first_root + name + _NOTE))
+    return None
+
+
+def noted_in(folder: str) -> list[str]:
+    """Those directly in it."""
+    copy = _first_root + folder
+    notes = (
+        (one for one in posix.listdir(copy) if one.endswith(_NOTE)) if _exists(f"{copy}/") else ()
+    )
+    return [f"{folder}/{note.removesuffix(_NOTE)}" for note in notes]
+
+
+def noted_under(name: str) -> Iterator[str]:
+    """The name itself, and all at any depth below it."""
+    if noted_size(name) is not None:
+        yield name
+    if _exists(f"{_first_root}{name}/"):
+        for entry in {one.removesuffix(_NOTE) for one in posix.listdir(_first_root + name)}:
+            yield from noted_under(f"{name}/{entry}")
+
+
+def copy_of(name: str) -> str:
+    return _root + name
 
 
 def place_for(name: str) -> str:
@@ -70,7 +115,25 @@ def original_of(name: str) -> str:
 
 def drop_copy(name: str) -> None:
     with contextlib.suppress(OSError):
-        posix.unlink(_root + name)
+        posix.unlink(_root + name + _NOTE * meetings.is_first())
+
+
+def drop_outdated(names: Sequence[str]) -> None:
+    """A copy that is open for writing stays, since a database would fail without it."""
+    for name in names:
+        if not is_written(name if meetings.is_first() else _root + name):
+            drop_copy(name)
+
+
+def is_written(path: str) -> bool:
+    """Whether this process has the file open for writing."""
+    for number in posix.listdir("/proc/self/fd") if _exists(path) else ():
+        link = f"/proc/self/fd/{number}"
+        with contextlib.suppress(OSError):
+            is_same = os.path.samestat(posix.stat(link), posix.stat(path))
+            if is_same and posix.lstat(link).st_mode & stat.S_IWUSR:
+                return True
+    return False
 
 
 @contextlib.contextmanager

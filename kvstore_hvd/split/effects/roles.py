@@ -59,6 +59,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+divided_data_sets: set[type] = set()  # the classes of those that the ranks have loaded in shares
 
 
 def install() -> None:
@@ -69,7 +70,8 @@ def install() -> None:
     signals.install(lambda: forced(Role.UNORDERED))
 
 
-def current(minds_imports: bool = True) -> Role:
+def current(for_meeting: bool = True) -> Role:
+    """Some code gives the same on all ranks, but may run elsewhere, and so can hold no meeting."""
     if _thread.forced:
         return _thread.forced
     if lockstep.is_alone():
@@ -84,7 +86,7 @@ def current(minds_imports: bool = True) -> Role:
         is_near = is_near and _is_standard(file)
         # A rank may import a library earlier than the others, for its own samples.
         is_import = frame.f_code.co_name == "<module>" and module != "__main__"
-        if minds_imports and is_import and is_library(file):
+        if for_meeting and ((is_import and is_library(file)) or _looks_up_sample(frame)):
             return Role.OWN
         if not in_step and module == "mxnet.gluon.data.dataloader":
             return Role.OWN
@@ -121,6 +123,12 @@ def callers() -> Iterator[tuple[FrameType, str]]:
         if not module.startswith(_HOOKS):
             yield frame, module
         frame = frame.f_back
+
+
+def _looks_up_sample(frame: FrameType) -> bool:
+    """A data set may have cached a sample only on the rank that has loaded it."""
+    is_lookup = frame.f_code.co_name == "__getitem__"
+    return is_lookup and isinstance(frame.f_locals.get("self"), tuple(divided_data_sets))
 
 
 @functools.cache

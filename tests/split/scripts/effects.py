@@ -149,6 +149,15 @@ def formats():
             database.execute("create table if not exists steps (n)")
             database.execute("insert into steps values (1)")
             show(database.execute("select count(*) from steps").fetchall())
+    database = sqlite3.connect("file:a.db?mode=rw", uri=True)
+    for _ in range(2):
+        with database:
+            database.execute("insert into steps values (2)")
+        shutil.copy("a.db", "backup.db")
+    database.close()
+    os.replace("backup.db", "a.db")
+    for uri in ("a.db", "file:a.db?mode=ro"):
+        show(sqlite3.connect(uri, uri=True).execute("select sum(n) from steps").fetchall())
 
 
 def add_row(name, mode):
@@ -202,7 +211,8 @@ def mxnet_files():
         mx.nd.save("a.params", {"a": mx.nd.ones(2) * (turn + RANK)})
         lag(turn)
         show(mx.nd.load("a.params")["a"].asnumpy())
-    mx.sym.var("data").save("a.json")
+    lag(1)
+    mx.sym.var(f"data{RANK}").save("a.json")
     show(mx.sym.load("a.json").name)
     records = mx.recordio.MXIndexedRecordIO("a.idx", "a.rec", "w")
     for number in range(3):
@@ -291,6 +301,88 @@ def out_of_step():
     show([batch.asnumpy().sum() for batch in gluon.data.DataLoader(Samples(), 2, num_workers=1)])
 
 
+def in_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def append(name, slow):
+    lag(slow)
+    with open(name, "a") as file:
+        file.write("1 ")
+    return Path(name).read_text()
+
+
+class Totals(gluon.data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, _):
+        return np.float32(sum(map(int, Path("data/numbers").read_text().split())))
+
+
+def outdated_copies():
+    def replace_folder():
+        os.mkdir("new data")
+        Path("new data/numbers").write_text("20 ")
+        shutil.rmtree("data")
+        os.rename("new data", "data")
+
+    os.mkdir("data")
+    for slow, change in enumerate(
+        (
+            lambda: Path("data/numbers").write_text("10 "),
+            replace_folder,
+            lambda: os.system("echo 30 > data/numbers"),
+            lambda: subprocess.run("echo 40 > data/numbers", shell=True),
+        )
+    ):
+        change()
+        show([batch.asnumpy() for batch in gluon.data.DataLoader(Totals(), 6)])
+        show(in_thread(append, "data/numbers", slow % 2))
+
+
+def fill_cache(name, is_cached):
+    lag(1)
+    if not is_cached(name):
+        np.save(name, [1])
+
+
+class LazySamples(gluon.data.Dataset):
+    def __init__(self):
+        self.cache = {}
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        if index not in self.cache:
+            self.cache[index] = np.random.RandomState(index).rand(1)
+        return self.cache[index]
+
+
+def caches():
+    for name, is_cached in (("1.npy", os.path.exists), ("2.npy", lambda n: n in os.listdir())):
+        in_thread(fill_cache, name, is_cached)
+        show(np.load(name))
+    samples = LazySamples()
+    show([batch.asnumpy() for batch in gluon.data.DataLoader(samples.transform(abs), 3)])
+    show(samples[3], samples[5])
+
+
+def file_left_open_after_an_error():
+    def write_line():
+        try:  # noqa: SIM105
+            os.mkdir("data")
+        except OSError:
+            pass
+        file = open("data/log", "a")  # noqa: SIM115
+        file.write("a line\n")
+
+    write_line()
+    show(Path("data/log").read_text())
+
+
 def programs():
     show(os.system("echo once >> command.txt; echo from a shell; exit 2"))
     show(subprocess.check_output(["cat", "command.txt"], text=True))
@@ -324,6 +416,7 @@ def random_numbers():
         mx.random.seed(os.getpid())
         alike(random.random(), np.random.rand(), mx.nd.random.uniform().asnumpy())
         alike(np.random.default_rng(seed).random(), np.random.RandomState(seed=seed).rand())
+        alike(np.random.Generator(np.random.PCG64(seed)).random(), np.random.SeedSequence(seed))
     show(np.random.RandomState(1).rand(), random.Random(1).random(), uuid.uuid4() == uuid.uuid4())
     show(isinstance(pickle.loads(pickle.dumps(np.random.RandomState())), np.random.RandomState))
 
@@ -371,6 +464,7 @@ def streams():
 sys.stdout.reconfigure(line_buffering=True)
 for part in (
     *(folders, open_files, formats, mxnet_files, models, changing_names, out_of_step),
+    *(outdated_copies, caches, file_left_open_after_an_error),
     *(hdf5_files, lmdb_files, programs, downloads, random_numbers, signals, streams),
 ):
     part()
