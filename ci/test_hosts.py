@@ -101,6 +101,16 @@ def test_a_slow_link_keeps_the_result_and_a_tiny_model_goes_by_messages(hosts, r
     code = """
 compare(kvstore_hvd.create(bucket_bytes=1 << 20), wide)
 compare(kv, scenario)
+weight = mx.gluon.Parameter("weight", shape=(1,), dtype="float16", init="ones")
+weight.initialize()
+trainer = mx.gluon.Trainer([weight], "sgd", kvstore=kv)
+terms = [40000, 40000, -40000][-kv.num_workers :]
+with mx.autograd.record():
+    loss = weight.data() * terms[kv.rank]
+loss.backward()
+trainer.allreduce_grads()
+assert weight.grad().asnumpy() == sum(terms)
+mx.nd.CachedOp(sym=-mx.sym.var("data"))
 """
     job = train(hosts, GATED + code, ranks=ranks, KVSTORE_HVD_LOG="1")
     assert re.search(r"trainer 0.bucket\S* \(allreduce, ", job.check())

@@ -29,9 +29,9 @@ def _shorten_segments() -> None:
 
     @hooks.wrap(mx.nd.CachedOp, "__init__")
     def compile_graph(
-        original: hooks.Method, graph: object, symbol: object, flags: Any = (), **options: Any
+        original: hooks.Method, graph: object, sym: object, flags: Any = (), **options: Any
     ) -> None:
         """Runs a hybridized block in short segments. A segment waits for all its weights and gives
         its gradients together, and meanwhile the link would be idle."""
         sizes = {"forward_bulk_size": _SEGMENT, "backward_bulk_size": _SEGMENT}
-        original(graph, symbol, list({**sizes, **dict(flags)}.items()), **options)
+        original(graph, sym, list({**sizes, **dict(flags)}.items()), **options)

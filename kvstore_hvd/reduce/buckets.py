@@ -138,6 +138,10 @@ class Bucket:
         if flat is not self._flat:
             self._travel_in(flat)
         inward = [Copy(array, flat, stop - start, 0, start) for array, start, stop in places]
+        # A codec spreads a NaN over the padding too, where it would spoil every later sum.
+        next_starts = [*(start for _, start, _ in places[1:]), self.length]
+        gaps = ((stop, start - stop) for (*_, stop), start in zip(places, next_starts))
+        inward += [Copy(None, flat, length, 0, start) for start, length in gaps if length]
         outward = [Copy(flat, a, stop - start, start) for a, start, stop in places if a is not None]
         # With nothing to copy, this still undoes an MKLDNN layout, which Horovod cannot read.
         self._copies = Copies(inward or [Copy(None, flat, 0)]), Copies(outward)

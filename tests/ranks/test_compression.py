@@ -333,6 +333,20 @@ def test_a_step_that_is_not_finite_shows_and_leaves_no_trace(kv, compression, ba
         assert_near(found, expected, 0)
 
 
+@each_compressor
+@pytest.mark.under_gloo(False)
+def test_a_nan_does_not_stay_in_the_padding_of_a_sharded_bucket(kv, compression):
+    side = Side(kv, sharded=True)
+    net = side.start(nn.Dense(1, in_units=22))
+    trainer = side.trainer(net, "sgd", compression_params=compression)
+    for value in (1, np.nan, 1):
+        with mx.autograd.record():
+            loss = net.weight.data().as_nd_ndarray() * value + net.bias.data().as_nd_ndarray()
+        loss.backward()
+        trainer.allreduce_grads()
+        assert np.isfinite(net.weight.grad().asnumpy()).all() == (value == 1)
+
+
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
 def test_powersgd_finds_the_gradient_after_zeros_and_at_any_scale(kv, scale):
     kv.set_gradient_compression({"type": "powersgd", "rank": 2})

@@ -41,6 +41,7 @@ class Messages(Reducer[Bucket]):
             messenger, label = self._group.start_message(bucket.name, own.nbytes)
             terms = np.frombuffer(messenger.gather(own.tobytes(), label), own.dtype)
             with np.errstate(all="ignore"):  # an infinity is a value like any other
-                flat[:] = np.add.reduce(terms.reshape(self._group.size, -1))
+                wide = np.promote_types(own.dtype, "float32")  # as in shared memory
+                flat[:] = terms.reshape(self._group.size, -1).sum(0, wide).astype(own.dtype)
             bucket.unpack()
             bucket.holds_sum = True
