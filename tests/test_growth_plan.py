@@ -137,6 +137,7 @@ def test_only_an_early_failure_is_blamed_on_new_hosts(has_settled):
     [
         ("exit 3", "has failed with status 3"),
         ("echo a b", "cannot read line 1"),
+        ("echo a:1000000000000000", "at most 65,536 slots"),
         ("exit 127", "cannot run"),
         ("sleep 600 & echo $! > {pid}; wait", "has not ended"),
     ],

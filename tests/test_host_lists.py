@@ -70,3 +70,9 @@ def test_a_line_that_cannot_be_read_is_named(tmp_path, flag, line):
 def test_too_few_slots_are_refused(tmp_path, text, room):
     with pytest.raises(SystemExit, match=f"room for {room} ranks, and the job needs 3"):
         hosts_of(tmp_path, "--hostfile", text, "-np", "3")
+
+
+@pytest.mark.parametrize("flags", ["-np 2 --min-np 4", "-np 4 --max-np 2", "-np 1 --max-np -1"])
+def test_limits_that_contradict_each_other_are_refused(tmp_path, flags):
+    with pytest.raises(SystemExit, match="--min-np <= --max-np"):
+        hosts_of(tmp_path, "--host-discovery-script", "a:8\n", *flags.split())

@@ -89,7 +89,13 @@ class CommandLine(NamedTuple):
             command = _splitting(command, own.balance)
         elif own.balance:
             sys.exit(f"kvstore-hvd launch: {BALANCE_NEEDS_SPLIT}")
-        return cls(own.restarts, flags, settings, command, own.split, grow_after)
+        line = cls(own.restarts, flags, settings, command, own.split, grow_after)
+        if not 1 <= line.least_ranks <= line.most_ranks:
+            sys.exit(
+                f"kvstore-hvd launch: the job is to have at least {line.least_ranks} ranks, and at "
+                f"most {line.most_ranks}. Give 1 <= --min-np <= --max-np; both default to -np."
+            )
+        return line
 
     @property
     def least_ranks(self) -> int:

@@ -11,6 +11,7 @@ from kvstore_hvd.plans.layout import even_spans
 _HOST = re.compile(r"([\w.-]+)(?:\s*:\s*(\d+))?((?:\s+[\w-]+\s*=\s*\d+)*)", re.ASCII)
 _SETTING = re.compile(r"([\w-]+)\s*=\s*(\d+)")
 _SLOTS = "slots", "count", "cpu", "max_slots"  # the first that a line has is the one that counts
+_MOST_SLOTS = 1 << 16
 
 
 class HostEntry(NamedTuple):
@@ -39,7 +40,12 @@ def parse(lines: Iterable[str]) -> list[HostEntry]:
                 "`host slots=4`, `host:4`, or its name once for each slot."
             )
         counts = [found[2], *map(settings.get, _SLOTS)]
-        entries.append(HostEntry(found[1], next((int(count) for count in counts if count), None)))
+        slots = next((int(count) for count in counts if count), None)
+        if slots and slots > _MOST_SLOTS:
+            raise ValueError(
+                f"cannot use line {number}, {line[:80]!r}. Give at most {_MOST_SLOTS:,} slots."
+            )
+        entries.append(HostEntry(found[1], slots))
     return entries
 
 
