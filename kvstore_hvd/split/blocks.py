@@ -42,6 +42,12 @@ class Blocks:
                 wrap(kind, "__call__")(self._call)
         wrap(mx.nd.CachedOp, "__call__")(self._call_graph)
 
+        @wrap(Block, "summary")
+        def summary(original: Method, *arguments: Any) -> None:
+            """Runs whole, since its hooks would list the layers of a trial too."""
+            with lockstep.alone():
+                original(*arguments)
+
     def _call(self, original: Method, block: Block, *arguments: Any) -> Any:
         """Runs this rank's samples alone, and joins the ranks' outputs."""
         if trace := operators.current():

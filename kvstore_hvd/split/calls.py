@@ -184,7 +184,7 @@ class Splitter:
 
     def _run_part(self, call: Call, plan: Plan, division: Division, inputs: list[Any]) -> Results:
         """Raises _UnforeseenError on all ranks, if any has left the plan."""
-        trace, error, shapes = Trace(is_trial=False), None, None
+        trace, error, shapes = Trace(), None, None
         try:
             with self._noise.own(call.context) if plan.has_noise else contextlib.nullcontext():
                 self._balancer.start(call.weights)

@@ -6,6 +6,7 @@ import copy
 import functools
 import json
 import re
+import statistics
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,10 @@ Node = dict[str, Any]
 REDUCING = re.compile(r"sum|mean|max|min|prod|norm$|moments|std|var|dot|gemm|matmul|average")
 BATCH_NORM = re.compile("BatchNorm|batch_norm")
 _DROPOUT = "Dropout", "RNN"
+DRAW = re.compile(r"(?:_(?:random|npi)_)?(normal|uniform)(?:_like|_n)?")
+# A trial holds each draw at one value. If the block makes a mask of that, some values give only
+# zeros, which hide all before them. So it is tried at each of these quantiles.
+QUANTILES = 0.6, 0.001, 0.999
 _TINY = 1e-30  # MXNet refuses a scale of zero
 
 
@@ -30,15 +35,24 @@ class Reduction(NamedTuple):
     output: Shape
 
 
-def without_noise(operator: str, settings: dict[str, Any]) -> dict[str, Any]:
+def held_at(kind: str, first: Any, second: Any, quantile: float) -> tuple[Any, Any]:
+    """The parameters of a normal or uniform draw that gives only this quantile."""
+    if kind == "normal":
+        return first + second * statistics.NormalDist().inv_cdf(quantile), _TINY
+    value = first + (second - first) * quantile
+    return value, value
+
+
+def without_noise(operator: str, settings: dict[str, Any], quantile: float) -> dict[str, Any]:
     """The settings to change for a random operator to give the same for any sample."""
     if operator in _DROPOUT:
         is_on = float(settings.get("p", 0.5 if operator == "Dropout" else 0))
         return {"p": "0"} if is_on else {}
-    if re.fullmatch(r"_(random|npi)_normal(_like|_n)?", operator):
-        return {"scale": str(_TINY)}
-    if re.fullmatch(r"_(random|npi)_uniform(_like|_n)?", operator):
-        return dict.fromkeys(("low", "high"), str(_TINY))
+    if draw := DRAW.fullmatch(operator):
+        names = ("loc", "scale") if draw[1] == "normal" else ("low", "high")
+        given = [str(settings.get(name)) for name in names]  # None where an array stands for it
+        usual = (float(default if text == "None" else text) for default, text in enumerate(given))
+        return dict(zip(names, map(str, held_at(draw[1], next(usual), next(usual), quantile))))
     if operator == "LeakyReLU" and settings.get("act_type") == "rrelu":
         return {"act_type": "leaky"}
     return {}
@@ -54,18 +68,20 @@ class Graph:
     def _json(self) -> dict[str, Any]:
         return json.loads(self.symbol.tojson())
 
-    @functools.cached_property
-    def quiet_symbol(self) -> Any:
-        """The same graph with no noise. None if it has none."""
+    def quiet_symbol(self, quantile: float) -> Any:
+        """The same graph with no noise, which is `symbol` itself if that has none."""
+        nodes = _all_nodes(self._json)
+        if not any(without_noise(node["op"], node.get("attrs", {}), quantile) for node in nodes):
+            return self.symbol
         graph = copy.deepcopy(self._json)
         for node in _all_nodes(graph):
-            if changes := without_noise(node["op"], node.get("attrs", {})):
+            if changes := without_noise(node["op"], node.get("attrs", {}), quantile):
                 node.setdefault("attrs", {}).update(changes)
-        return None if graph == self._json else internals.symbol_from(graph, type(self.symbol))
+        return internals.symbol_from(graph, type(self.symbol))
 
     @functools.cached_property
-    def has_batch_norm(self) -> bool:
-        return any(BATCH_NORM.search(node["op"]) for node in _all_nodes(self._json))
+    def operators(self) -> set[str]:
+        return {node["op"] for node in _all_nodes(self._json)}
 
     def reductions(self, shapes: Sequence[Shape]) -> list[Reduction]:
         """For inputs of these shapes."""

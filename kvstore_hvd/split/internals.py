@@ -17,6 +17,7 @@ from kvstore_hvd.mxcompat import MXNET_2
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
 
 BUILD_GRAPH = "_build_cache"
+PARAMETER_DICT = dict if MXNET_2 else mx.gluon.ParameterDict
 
 
 @functools.cache

@@ -95,7 +95,7 @@ class Modules:
         """Goes back through a forward pass that was split."""
         passes = self._passes.get(executor)
         if passes and passes.tape:
-            given = list(nested.leaves(out_grads or []))
+            given = list(nested.leaves([] if out_grads is None else out_grads))
             # An executor takes no gradient for the losses that follow its other outputs.
             given += [output.ones_like() for output in passes.tape[len(given) :]]
             mx.autograd.backward(passes.tape, given, retain_graph=True, train_mode=is_train)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 from mxnet.gluon import HybridBlock, Parameter
@@ -20,8 +20,8 @@ from kvstore_hvd import mxcompat
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import methods
 from kvstore_hvd.mxcompat.operators import INVOKE, PACKED_FUNCTION
-from kvstore_hvd.split import internals
-from kvstore_hvd.split.graphs import BATCH_NORM, REDUCING, Graph, Reduction, without_noise
+from kvstore_hvd.split import graphs, internals
+from kvstore_hvd.split.graphs import BATCH_NORM, DRAW, REDUCING, Graph, Reduction
 
 _AXES = frozenset({"axis", "axes", "dim", "dim1", "dim2", "transpose_a", "transpose_b", "exclude"})
 _OF_GRAPHS = "create", "invoke", "free"  # 2.0's functions behind a CachedOp
@@ -35,16 +35,24 @@ class UnreadyError(UnsplittableError):
     """Ends a call that would draw new weights or make a graph, as only a whole call may."""
 
 
+class Rules(NamedTuple):
+    """For a run in a trial."""
+
+    quantile: float  # at which its draws are held
+    known: Collection[int]  # the storage of its inputs and weights
+    recorded_earlier: Collection[int]  # the ids of held arrays that are on the tape
+    is_recorded: bool
+
+
 class Trace:
     """What one run of a call has done."""
 
-    def __init__(self, is_trial: bool, recorded_earlier: Collection[int] = ()) -> None:
-        self.is_trial = is_trial
+    def __init__(self, trial: Rules | None = None) -> None:
+        self.trial = trial
         self.operators: set[Hashable] = set()
         self.blocks: list[str] = []  # those that are running, the outermost first
         self.reductions: list[Reduction] = []  # only in a trial
-        self.has_noise = self.has_batch_norm = False  # only in a trial
-        self._recorded_earlier = recorded_earlier  # the ids of held arrays that are on the tape
+        self.has_noise = self.has_draws = self.has_batch_norm = False  # only in a trial
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -59,14 +67,29 @@ class Trace:
 
     def note(self, operator: str, arguments: Sequence[Any], result: Any) -> None:
         """For a trial."""
-        if any(id(argument) in self._recorded_earlier for argument in arguments):
-            raise self.refuse("uses an array from the tape that is not among its arguments")
-        self.has_batch_norm |= bool(BATCH_NORM.search(operator))
+        self.check_tape(arguments)
+        self.note_kinds([operator])
         if REDUCING.search(operator):
             shapes = tuple(one.shape for one in arguments if isinstance(one, NDArray))
             output = result if isinstance(result, NDArray) else result[0]
             place = self.blocks[-1] if self.blocks else "it"
             self.reductions.append(Reduction(operator, place, shapes, output.shape))
+
+    def note_kinds(self, operators: Collection[str]) -> None:
+        self.has_batch_norm |= any(map(BATCH_NORM.search, operators))
+        self.has_draws |= any(map(DRAW.fullmatch, operators))
+
+    def check_tape(self, values: Sequence[Any]) -> None:
+        """The ranks would not put together the gradient of an array that we do not know of."""
+        if not (self.trial and mx.autograd.is_recording()):
+            return
+        if not self.trial.is_recorded:
+            raise self.refuse("begins to record by itself")
+        for array in (one for one in values if isinstance(one, NDArray)):
+            if id(array) in self.trial.recorded_earlier:
+                raise self.refuse("uses an array from the tape that is not among its arguments")
+            if mxcompat.storage_id(array.handle) not in self.trial.known and array.grad is not None:
+                raise self.refuse("has an array with a gradient that is no weight of its own")
 
 
 _trace: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
@@ -99,9 +122,9 @@ def _invoke(original: Method, handle: int, arrays: Any, keys: Any, values: Any, 
     settings, name = dict(zip(keys, values)), internals.operator_name(handle)
     axes = (str(value) for key, value in settings.items() if key in _AXES)
     trace.operators.add((name, settings.get("scalar") == 0, *axes))
-    if not trace.is_trial:
+    if not trace.trial:
         return original(handle, arrays, keys, values, *rest)
-    changes = without_noise(name, settings)
+    changes = graphs.without_noise(name, settings, trace.trial.quantile)
     trace.has_noise |= bool(changes)
     settings.update(changes)
     result = original(handle, arrays, list(settings), list(settings.values()), *rest)
@@ -117,7 +140,7 @@ def _call_packed(original: Method, function: Any, *arguments: Any) -> Any:
     others = [one for one in arguments if not isinstance(one, NDArray)]
     zeros = tuple(one == 0 for one in others if isinstance(one, (int, float)))
     trace.operators.add((name, repr(others) if REDUCING.search(name) else zeros))
-    if not trace.is_trial:
+    if not trace.trial:
         return original(function, *arguments)
     quiet = list(arguments)
     if name in ("dropout", "rnn"):
@@ -126,16 +149,16 @@ def _call_packed(original: Method, function: Any, *arguments: Any) -> Any:
         quiet[place] = 0.0
     elif name in ("normal", "uniform"):
         trace.has_noise = True
-        quiet[1] = quiet[0] if name == "uniform" else 1e-30
+        quiet[:2] = graphs.held_at(name, quiet[0], quiet[1], trace.trial.quantile)
     result = original(function, *quiet)
     trace.note(name, arguments, result)
     return result
 
 
-def _compile(original: Method, compiled: object, symbol: Any, *args: Any, **kwargs: Any) -> None:
+def _compile(original: Method, compiled: object, sym: Any, *args: Any, **kwargs: Any) -> None:
     """Keeps the symbol of a graph, for a trial to read."""
-    original(compiled, symbol, *args, **kwargs)
-    _graphs[id(compiled)] = Graph(symbol), (args, kwargs)
+    original(compiled, sym, *args, **kwargs)
+    _graphs[id(compiled)] = Graph(sym), (args, kwargs)
 
 
 def _forget_graph(original: Method, compiled: object, graphs: dict[int, Any] = _graphs) -> None:
@@ -151,14 +174,14 @@ def _call_graph(original: Method, compiled: object, *arrays: Any, **options: Any
         return original(compiled, *arrays, **options)
     graph, (args, kwargs) = _graphs[id(compiled)]
     trace.operators.add(graph)
-    if not trace.is_trial:
+    if not trace.trial:
         return original(compiled, *arrays, **options)
-    if graph.quiet_symbol is not None:
-        trace.has_noise = True
-        compiled = mx.nd.CachedOp(graph.quiet_symbol, *args, **kwargs)
-    result = original(compiled, *arrays, **options)
-    trace.note("", arrays, result)
-    trace.has_batch_norm |= graph.has_batch_norm
+    quiet = graph.quiet_symbol(trace.trial.quantile)
+    trace.has_noise |= quiet is not graph.symbol
+    # Never the script's own: with static_shape, it keeps where each backward pass has written.
+    result = original(mx.nd.CachedOp(quiet, *args, **kwargs), *arrays, **options)
+    trace.check_tape(arrays)
+    trace.note_kinds(graph.operators)
     for found in graph.reductions([array.shape for array in arrays if array is not None]):
         trace.reductions.append(found._replace(place=f"the node {found.place}"))
     return result

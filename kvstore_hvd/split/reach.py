@@ -12,6 +12,7 @@ import argparse
 import collections
 import dis
 import functools
+import itertools
 import operator
 import random
 import sys
@@ -60,7 +61,8 @@ class _Entries:
     def undo(self) -> None:
         now = self.read()
         for key in now.keys() - self.before.keys():
-            self._remove(key)
+            if not isinstance(now[key], types.ModuleType):  # Python would not import it again
+                self._remove(key)
         for key, value in self.before.items():
             if now.get(key, _ABSENT) is not value:
                 self.write(key, value)
@@ -147,6 +149,10 @@ class Reach:
             self._watch(_Items(value), has_settings=False)
         elif isinstance(value, (dict, tuple, set)):
             self._visit_container(value)
+        elif isinstance(value, internals.PARAMETER_DICT):
+            self._waiting += value.values()
+        elif isinstance(value, types.ModuleType) and _is_scripts(value.__name__):
+            self.places.append(_Entries(vars(value)))  # `_visit_modules` walks those that matter
         elif held.is_generator(value):
             self._generators.append((value, held.state_of(value)))
         elif isinstance(value, types.MethodType):
@@ -179,8 +185,8 @@ class Reach:
         own, hooks = blocks.attributes(block).values(), internals.forward_hooks(block)
         self._waiting += *internals.children(block), *internals.parameters(block), *hooks
         self.settings.append((len(hooks), internals.graph_of(block) is None))
-        if is_mxnets(block):  # of whose attributes only an array, such as a mask, can matter
-            self._waiting += (value for value in own if isinstance(value, (NDArray, list, Block)))
+        if is_mxnets(block):  # whose own settings cannot matter, unlike a mask or a Lambda's code
+            self._waiting += (v for v in own if isinstance(v, (NDArray, list)) or callable(v))
         else:
             self._waiting += *own, type(block)
             self.settings += map(setting_of, own)
@@ -198,9 +204,23 @@ class Reach:
         self._waiting.append(vars(function).get("__wrapped__"))
         if _is_scripts(function.__globals__.get("__name__")):
             self._watch(_Entries(function.__globals__, _global_names(function.__code__)))
+            self._watch(_Entries(vars(function)))
+            self._visit_modules(function)
             for cell in function.__closure__ or ():
                 self._watch(_Attributes(cell, ["cell_contents"]))
             self._waiting += function.__defaults__ or ()
+
+    def _visit_modules(self, function: types.FunctionType) -> None:
+        """For `state.step` and its like, where `state` is another of the script's modules."""
+        names = _all_names(function.__code__)
+        waiting: list[Any] = [*map(function.__globals__.get, names), *map(sys.modules.get, names)]
+        visited = set()
+        for module in waiting:
+            is_new = isinstance(module, types.ModuleType) and module not in visited
+            if is_new and _is_scripts(module.__name__):
+                visited.add(module)
+                self._watch(place := _Entries(vars(module), names))
+                waiting += place.before.values()
 
     def _watch(self, place: _Entries, has_settings: bool = True) -> None:
         self.places.append(place)
@@ -238,3 +258,10 @@ def _global_names(code: types.CodeType) -> tuple[str, ...]:
         if isinstance(constant, types.CodeType):
             names += _global_names(constant)
     return tuple(dict.fromkeys(names))
+
+
+@functools.cache
+def _all_names(code: types.CodeType) -> tuple[str, ...]:
+    """With those of attributes and of imports."""
+    inner = (_all_names(one) for one in code.co_consts if isinstance(one, types.CodeType))
+    return tuple(dict.fromkeys(itertools.chain(code.co_names, *inner)))

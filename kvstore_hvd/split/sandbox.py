@@ -23,7 +23,7 @@ from kvstore_hvd.native.packing import checksum_of
 from kvstore_hvd.randomness.state import State
 from kvstore_hvd.split import internals, lockstep
 from kvstore_hvd.split.call import Call
-from kvstore_hvd.split.operators import Trace
+from kvstore_hvd.split.operators import Rules, Trace
 
 # Of a prime length, so that it keeps to no row or column of an array. It begins with a one, which
 # opens a single gate even behind a ReLU.
@@ -45,6 +45,7 @@ class Run:
         self.plain = results.plain
         self.arrays = [mxcompat.legacy(array) for array in results.arrays]
         self.values = [array.asnumpy() for array in self.arrays]
+        trace.check_tape(results.arrays)
         if any(array.stype != "default" for array in results.arrays):
             raise trace.refuse("gives a sparse array")
         if list(map(_checksum, inputs)) != before:
@@ -76,7 +77,7 @@ class Sandbox:
             ]
         self._checksums: dict[int, int] = {}
 
-    def run(self, inputs: Sequence[NDArray]) -> Run:
+    def run(self, inputs: Sequence[NDArray], quantile: float) -> Run:
         """On copies of these inputs, and from the same state as every other run."""
         self._call.reach.undo()
         self._random.write()
@@ -87,9 +88,15 @@ class Sandbox:
         for array, is_needed in zip(copies, self._call.needs_gradients):
             if is_needed:
                 array.attach_grad()
-        run = Run(self._call, copies, Trace(True, self._recorded))
-        run.written = {number: self._arrays[number].asnumpy() for number in self._changed()}
+        known = {mxcompat.storage_id(array.handle) for array in (*copies, *self._call.weights)}
+        rules = Rules(quantile, known, self._recorded, mx.autograd.is_recording())
+        run = Run(self._call, copies, Trace(rules))
+        run.written = self.written()
         return run
+
+    def written(self) -> dict[int, np.ndarray]:
+        """The weights that the latest run or its backward pass has changed, by their places."""
+        return {number: self._arrays[number].asnumpy() for number in self._changed()}
 
     def backward(self, run: Run, gradients: Sequence[np.ndarray]) -> list[np.ndarray] | None:
         """From these gradients of the run's arrays, to the weights'. None if there are none."""

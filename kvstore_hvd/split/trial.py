@@ -21,12 +21,14 @@ from kvstore_hvd.plans.layout import Span, even_spans
 from kvstore_hvd.split import batch_norm, layout, sandbox
 from kvstore_hvd.split.call import Call
 from kvstore_hvd.split.exchange import Division
+from kvstore_hvd.split.graphs import QUANTILES
 from kvstore_hvd.split.layout import Axes, Layout
 from kvstore_hvd.split.operators import UnreadyError, UnsplittableError
 from kvstore_hvd.split.sandbox import Run, Sandbox, pattern
 
 # A plan is tried again after so many uses, and then after every multiple of the last number.
 _REPEATS = 1, 8, 32, 128, 512, 2048
+_SHRINKING = 64  # little enough for float16
 
 
 @dataclasses.dataclass
@@ -67,10 +69,13 @@ def examine(
     """A collective call. If no candidate holds, the reason is the first one's. A call that fails
     on the parts that `divide` gives may still work on even ones."""
     with sandbox.opened(call) as opened:
-        trial = _Trial(group, call, opened)
-        refusals = []
+        trials, refusals = [], []
         try:
-            trial.run_whole()
+            for quantile in QUANTILES:
+                trials.append(_Trial(group, call, opened, quantile))
+                trials[-1].run_whole()
+                if not trials[-1].has_draws:
+                    break
         except _RefusedError as error:
             return error.refusal
         for axes in candidates:
@@ -78,11 +83,27 @@ def examine(
             wanted, even = divide(samples), even_spans(samples, group.size)
             for spans in [even] if wanted == even else [wanted, even]:
                 try:
-                    return trial.run_part(axes, spans, wanted)
+                    return _common_plan(trials, axes, spans, wanted)
                 except _RefusedError as error:
                     refusal = error.refusal
             refusals.append(refusal)
     return refusals[0]
+
+
+def _common_plan(
+    trials: Sequence[_Trial], axes: Axes, spans: Sequence[Span], wanted: Sequence[Span]
+) -> Plan:
+    """A trial whose outputs show nothing, as behind a mask of zeros, gives way to the others."""
+    plans = []
+    for trial in trials:
+        try:
+            plans.append(trial.run_part(axes, spans, wanted))
+        except _RefusedError as error:
+            if error.refusal.is_lasting or (trial is trials[-1] and not plans):
+                raise
+    if any(plan.layouts != plans[0].layouts for plan in plans):
+        raise _RefusedError(Refusal(_MIXES))
+    return plans[0]
 
 
 class _RefusedError(Exception):
@@ -95,8 +116,8 @@ class _RefusedError(Exception):
 class _Trial:
     """The run of the whole batch, and the runs of this rank's part that are compared with it."""
 
-    def __init__(self, group: Group, call: Call, opened: Sandbox) -> None:
-        self._group, self._call, self._sandbox = group, call, opened
+    def __init__(self, group: Group, call: Call, opened: Sandbox, quantile: float) -> None:
+        self._group, self._call, self._sandbox, self._quantile = group, call, opened, quantile
         self._inputs = [mxcompat.legacy(array) for array in call.inputs]
 
     def run_whole(self) -> None:
@@ -104,12 +125,14 @@ class _Trial:
         new model, such as a MobileNet, magnifies that beyond any useful tolerance."""
         self._whole = self._run(self._inputs, "it fails")
         self._has_batch_norm = self._whole.trace.has_batch_norm and mx.autograd.is_training()
+        self.has_draws = self._whole.trace.has_draws
         self._head_gradients = [pattern(values.shape) for values in self._whole.values]
         try:
             self._gradients = self._backward(self._whole, self._head_gradients, None)
         except mx.MXNetError:  # through an output that the script cannot train on either
             self._gradients = None
             _clear_errors()
+        self._written_by_both_passes = self._sandbox.written()
         if self._has_batch_norm and not batch_norm.covers(self._call.context):
             raise _RefusedError(Refusal("its BatchNorm cannot cover all ranks on this device"))
 
@@ -131,13 +154,14 @@ class _Trial:
         layouts = self._find_layouts(part, division)
         if self._gradients is not None:
             self._compare_gradients(part, axes, layouts, division)
+            self._compare_writes(self._written_by_both_passes, self._sandbox.written())
         operators, has_noise = part.trace.operators, part.trace.has_noise
         return Plan(axes, layouts, operators, has_noise, list(part.written), spans, wanted)
 
     def _run(self, inputs: list[Any], failure: str) -> Run:
         refusal = None
         try:
-            run = self._sandbox.run(inputs)
+            run = self._sandbox.run(inputs, self._quantile)
         except UnreadyError as error:
             refusal = Refusal(str(error), is_lasting=False)
         except UnsplittableError as error:
@@ -174,20 +198,22 @@ class _Trial:
             tolerance = self._tolerance(whole)
             own.append({o for o in options if layout.agrees(whole, found, o, *where, tolerance)})
         common = [set.intersection(*sets) for sets in zip(*self._group.gather_objects(own))]
-        written = self._whole.written
-        writes_alike = written.keys() == part.written.keys() and all(
-            layout.agrees(values, part.written[n], None, *where, self._tolerance(values))
-            for n, values in written.items()
-        )
         if not all(common):
             raise _RefusedError(Refusal(_MIXES))
-        self._agree(None if writes_alike else Refusal("it writes what it has seen into an array"))
+        self._compare_writes(self._whole.written, part.written)
         # Values that are all alike, or are no numbers, agree with anything.
         is_void = any(v.dtype.kind == "f" and v.size and np.isnan(v).all() for v in part.values)
         is_open = is_void or any(len(options) > 1 for options in common)
         unclear = Refusal("its outputs do not show where their samples lie", is_lasting=False)
         self._agree(unclear if is_open else None)
         return [options.pop() for options in common]
+
+    def _compare_writes(self, whole: dict[int, np.ndarray], part: dict[int, np.ndarray]) -> None:
+        are_alike = whole.keys() == part.keys() and all(
+            layout.agrees(values, part[n], None, 1, (0, 1), self._tolerance(values))
+            for n, values in whole.items()
+        )
+        self._agree(None if are_alike else Refusal("it writes what it has seen into an array"))
 
     def _tolerance(self, values: np.ndarray) -> float:
         """BatchNorm magnifies rounding, and a GPU picks its algorithms by the batch's size."""
@@ -199,15 +225,16 @@ class _Trial:
         self, part: Run, axes: Axes, layouts: list[Layout | None], division: Division
     ) -> None:
         """A ReLU that tips over moves a gradient by far more than rounding, so this finds only
-        gross faults, such as an operator that ignores or clips the gradient that it is given."""
+        gross faults, such as an operator that ignores or clips the gradient that it is given.
+        The part gets smaller head gradients than the whole, which makes those faults larger."""
         size, where = self._group.size, (division.samples, division.span)
         heads = [
-            layout.part_of(gradient, one, *where) * (size if one else 1)
+            layout.part_of(gradient, one, *where) * (size if one else 1) / _SHRINKING
             for gradient, one in zip(self._head_gradients, layouts)
         ]
         found = self._backward(part, heads, (axes, division))
         expected, norms = self._gradients.T
-        means = self._group.sum_numbers(found[:, 0], "a trial's gradients") / size
+        means = self._group.sum_numbers(found[:, 0], "a trial's gradients") * _SHRINKING / size
         is_wrong = np.abs(means - expected) > 0.2 * norms + 1e-2 * np.linalg.norm(norms)
         self._agree(
             Refusal("its gradients are not the sums of its samples'") if any(is_wrong) else None

@@ -6,9 +6,11 @@ Each prints a line with its numbers, and how many of its calls were split. Its m
 
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
 import io
 import json
+import queue
 import sys
 import traceback
 
@@ -16,6 +18,8 @@ import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon
 from mxnet.gluon import nn
+
+from split import state
 
 MXNET_2 = mx.__version__.startswith("2.")
 xp = mx.np if MXNET_2 else mx.nd
@@ -208,6 +212,73 @@ def two_calls_with_batch_norm_before_one_backward_pass():
     """The second call's trial comes while the first one's tape is still needed."""
     net = sequence(nn.Dense(6, use_bias=False), nn.BatchNorm(), nn.Dense(2, "tanh"))
     return train(net, sizes=[8] * 3, loss_of=lambda x: ((net(x) - net(x * x)) ** 2).mean())
+
+
+@scenario()
+def two_calls_of_a_static_graph_before_one_backward_pass():
+    net = mlp()
+    net.hybridize(static_alloc=True, static_shape=True)
+    return train(net, sizes=[8] * 4, loss_of=lambda x: ((net(x) - net(x * x) - 1) ** 2).mean())
+
+
+def uniform_like(values):
+    return xp.random.uniform(0, 1, values.shape)
+
+
+@scenario()
+def masks_by_hand_on_sequences_with_time_first():
+    """Hardly anything is dropped, so the numbers can be compared."""
+    found = []
+    for mask in (
+        lambda h: uniform_like(h) > 1e-9,
+        lambda h: xp.floor(uniform_like(h) + 0.9999999),
+        lambda h: xp.random.normal(0, 1, h.shape) < 9,
+    ):
+        mx.random.seed(0)  # the ranks have drawn other numbers for the last model
+        net = nn.Sequential()
+        net.add(gluon.rnn.LSTM(3), nn.Lambda(lambda h, mask=mask: h * mask(h).astype("float32")))
+        net[0].initialize()
+        net.add(nn.Dense(2, flatten=False))
+        found += train(Skip(net), (6, 2), sizes=[6] * 3)
+    return found
+
+
+class Skip(gluon.Block):
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+
+    def forward(self, x):
+        return x + self.body(x)
+
+
+@scenario()
+def weights_and_state_that_no_attribute_holds():
+    side, kept = mlp(), []
+
+    def add_side(hidden):
+        add_side.latest = hidden
+        kept.append(hidden)
+        state.calls += 1
+        state.kept.append(hidden)
+        return hidden + side(hidden) * state.calls + state.head(hidden)
+
+    state.calls, state.kept, state.head = 1, [], mlp()
+    net, everything = nn.Sequential(), nn.Sequential()
+    net.add(mlp(), nn.Lambda(add_side))
+    everything.add(net, side, state.head)
+    found = train(everything, sizes=[8] * 4, loss_of=lambda x: (net(x) ** 2).mean() / 20)
+    return [*found, *kept, *state.kept, state.calls, add_side.latest]
+
+
+@scenario(False)
+def a_summary():
+    net = mlp()
+    net.initialize()
+    with contextlib.redirect_stdout(io.StringIO()) as table:
+        for _ in range(2):
+            net.summary(normal(8, 4))
+    return [list(table.getvalue().encode())]
 
 
 @scenario()
@@ -460,6 +531,49 @@ def an_array_from_the_tape_in_an_attribute():
     return [*train(net, loss_of=loss_of), code.grad]
 
 
+@scenario(True, "Dense has an array with a gradient")
+def a_weight_that_a_library_holds():
+    side, shelf, everything = nn.Dense(6), queue.Queue(), nn.Sequential()
+    shelf.put(side)
+    net = named("Hidden", lambda _, hidden: shelf.queue[0](hidden))
+    everything.add(net, side)
+    found = train(everything, sizes=[8] * 4, loss_of=lambda x: (net(x) ** 2).mean())
+    return [*found, net(normal(8, 4))]
+
+
+@scenario(False, "Explained has an array with a gradient")
+def the_gradient_of_an_activation():
+    def keep(block, hidden):
+        hidden.attach_grad()
+        block.kept = hidden
+        return hidden * 2
+
+    net = named("Explained", keep)
+    return [*train(net, sizes=[8] * 3), net.kept.grad]
+
+
+@scenario(False, "begins to record by itself")
+def a_block_that_records():
+    class Recording(Around):
+        def forward(self, x):
+            with autograd.record():
+                return super().forward(x)
+
+    net = Recording(lambda _, hidden: hidden)
+    net.initialize()
+    for _ in range(3):
+        net(normal(8, 4)).backward()
+    return [net.first.weight.grad()]
+
+
+@scenario(False, "runs Regression whole", only_mxnet_1=True)
+def an_operator_that_ignores_its_head_gradient():
+    def regress(_, hidden):
+        return mx.nd.LinearRegressionOutput(hidden, hidden.zeros_like())
+
+    return train(named("Regression", regress))
+
+
 @scenario(False, "outside its main thread", only_mxnet_1=True)
 def training_in_a_thread():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -566,6 +680,14 @@ def a_module_that_mixes_samples():
     data = mx.sym.var("data")
     centred = mx.sym.broadcast_sub(data, mx.sym.mean(data, 0, keepdims=True, name="centre"))
     module = mx.mod.Module(mx.sym.SoftmaxOutput(scores_of(centred), name="softmax"))
+    return fitted(module, rows_for_a_module())
+
+
+@scenario(True, "writes what it has seen", only_mxnet_1=True)
+def a_module_whose_backward_pass_keeps_a_mean():
+    hidden = mx.sym.sigmoid(mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=3, name="code"))
+    sparse = mx.sym.IdentityAttachKLSparseReg(hidden, penalty=1e-9, name="sparse")
+    module = mx.mod.Module(mx.sym.SoftmaxOutput(scores_of(sparse), name="softmax"))
     return fitted(module, rows_for_a_module())
 
 

@@ -1,0 +1,1 @@
+"""A module of the script's, in which scenarios.py keeps values."""
