@@ -108,12 +108,13 @@ class Team {
   }
 
   // Waking a thread costs more than most waits last, so with a core of its own a rank spins a little.
+  // At first it does not even yield, which would cost it a time slice if another process is there.
   void await(int other, uint32_t stage) const {
     BoardRow& row = board_[other];
-    const double until = now() + (crowded_ ? 0 : 500e-6);
+    const double start = now();
     for (uint32_t seen; int32_t((seen = row.stage) - stage) < 0;) {
-      if (now() < until) {
-        sched_yield();
+      if (const double waited = now() - start; !crowded_ && waited < 500e-6) {
+        if (waited > 150e-6) sched_yield();
       } else {
         ++row.sleepers;
         syscall(SYS_futex, &row.stage, FUTEX_WAIT, seen, nullptr, nullptr, 0);
