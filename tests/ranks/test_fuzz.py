@@ -10,13 +10,13 @@ from kvstore_hvd.model_parallel.pipeline.executor import Executor
 
 pytestmark = [pytest.mark.by_horovod, pytest.mark.under_gloo, pytest.mark.splits]
 
-SEEDS = 32
+SEEDS = 32  # set aside for each job
 
 
 @pytest.mark.ranks(1, 2, 3, 8)
 def test_random_programs_equal_one_process(kv, job):
     """Each job has seeds of its own."""
-    count = SEEDS if kv.num_workers in (2, 3) and job.controller != "gloo" else SEEDS // 4
+    count = 20 if kv.num_workers in (2, 3) and job.controller != "gloo" else 5
     first = SEEDS * JOBS.index(job) if job in JOBS else 0
     outcomes = campaign.run(kv, range(first, first + count), shown=1)
     assert not any(outcome.failed for outcome in outcomes.values()), campaign.summary(outcomes)

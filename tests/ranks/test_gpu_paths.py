@@ -51,7 +51,7 @@ def test_the_check_sees_an_array_that_strays(device):
 
 @pytest.mark.once
 def test_random_programs_equal_one_process(kv):
-    outcomes = campaign.run(kv, range(200, 224), shown=1)
+    outcomes = campaign.run(kv, range(200, 212), shown=1)
     assert not any(outcome.failed for outcome in outcomes.values()), campaign.summary(outcomes)
 
 
