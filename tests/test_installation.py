@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from harness.launch import JOB_PATH, run
 
-from kvstore_hvd.cli import build
+from kvstore_hvd.cli import build, probe
 
 pytestmark = pytest.mark.once
 SITE = Path(sysconfig.get_path("purelib"))
@@ -153,3 +153,9 @@ def test_build_settings_ask_for_nccl_with_cuda_and_yield_to_the_user():
 def test_cuda_is_hidden_from_a_build_that_cannot_need_it(cuda, user, built_before, hidden):
     text = build.toolchain(build.settings(cuda, user, built_before))
     assert ("DISABLE_FIND_PACKAGE_CUDAToolkit" in text) == hidden
+
+
+def test_the_build_has_mended_horovods_use_of_a_freed_name():
+    """The crash itself needs a thread to stall at one instruction, so it cannot be staged."""
+    (library,) = probe.package_folder("horovod").glob("mxnet/mpi_lib*.so")
+    assert b"Enqueued one tensor" in library.read_bytes(), "Run `kvstore-hvd install --rebuild`."
