@@ -52,6 +52,7 @@ def pipeline_step(kv, microbatches, schedule):
     net, loss = gluon.nn.HybridSequential(), gluon.loss.L2Loss()
     net.add(*(gluon.nn.Dense(UNITS, "relu", in_units=UNITS) for _ in range(LAYERS)))
     samples = microbatches * MICROBATCH // (1 if schedule else kv.num_workers)
+    mx.random.seed(0)  # all stages need the same batch
     x, y = mx.nd.random.normal(shape=(2, samples, UNITS))
     if schedule:
         net = Pipeline(net, loss, kvstore=kv, microbatches=microbatches, schedule=schedule)
