@@ -81,13 +81,15 @@ class Trace:
 
     def check_tape(self, values: Sequence[Any]) -> None:
         """The ranks would not put together the gradient of an array that we do not know of."""
-        if not (self.trial and mx.autograd.is_recording()):
+        if not self.trial:
+            return
+        if any(id(one) in self.trial.recorded_earlier for one in values):
+            raise self.refuse("uses an array from the tape that is not among its arguments")
+        if not mx.autograd.is_recording():
             return
         if not self.trial.is_recorded:
             raise self.refuse("begins to record by itself")
         for array in (one for one in values if isinstance(one, NDArray)):
-            if id(array) in self.trial.recorded_earlier:
-                raise self.refuse("uses an array from the tape that is not among its arguments")
             if mxcompat.storage_id(array.handle) not in self.trial.known and array.grad is not None:
                 raise self.refuse("has an array with a gradient that is no weight of its own")
 

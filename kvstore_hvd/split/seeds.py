@@ -25,7 +25,7 @@ from kvstore_hvd.split.effects import meetings, replacing, roles
 from kvstore_hvd.split.effects.replacing import replace
 
 _SEEDED = "RandomState", "SeedSequence", "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
-_GENERATORS = np.random.Generator, *(getattr(np.random, name) for name in _SEEDED)
+_GENERATORS = tuple(getattr(np.random, name) for name in ("Generator", "BitGenerator", *_SEEDED))
 
 
 def install(group: Group) -> None:
@@ -81,7 +81,8 @@ def _share_seeds() -> None:
     replace(mx.random, "seed")(_seed)
     replace(mx.npx.random, "seed")(_seed)
     for name in _SEEDED:
-        stand_in = _StandIn(name, (getattr(np.random, name),), {"stands_in": True})
+        members = {"stands_in": True, "__module__": "numpy.random"}  # where pickle will look
+        stand_in = _StandIn(name, (getattr(np.random, name),), members)
         hooks.assign(np.random, name, stand_in, "Rank 0's seed wins.")
 
 

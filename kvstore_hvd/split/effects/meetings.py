@@ -50,9 +50,8 @@ def act(action: Callable[[], Any]) -> Any:
         try:
             raise error
         finally:
-            del (
-                error
-            )  # A cycle would keep the script's frames, and its files, longer than rank 0's.
+            # A cycle would keep the script's frames, and its files, longer than rank 0's.
+            del error
     return result if is_first() else shared
 
 

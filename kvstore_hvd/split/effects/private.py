@@ -74,10 +74,8 @@ def noted_size(name: str) -> int | None:
 def noted_in(folder: str) -> list[str]:
     """Those directly in it."""
     copy = _first_root + folder
-    notes = (
-        (one for one in posix.listdir(copy) if one.endswith(_NOTE)) if _exists(f"{copy}/") else ()
-    )
-    return [f"{folder}/{note.removesuffix(_NOTE)}" for note in notes]
+    entries = posix.listdir(copy) if _exists(f"{copy}/") else []
+    return [f"{folder}/{one.removesuffix(_NOTE)}" for one in entries if one.endswith(_NOTE)]
 
 
 def noted_under(name: str) -> Iterator[str]:

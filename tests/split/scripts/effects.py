@@ -418,6 +418,7 @@ def random_numbers():
         alike(np.random.default_rng(seed).random(), np.random.RandomState(seed=seed).rand())
         alike(np.random.Generator(np.random.PCG64(seed)).random(), np.random.SeedSequence(seed))
     show(np.random.RandomState(1).rand(), random.Random(1).random(), uuid.uuid4() == uuid.uuid4())
+    show(pickle.loads(pickle.dumps(np.random.RandomState)) is np.random.RandomState)
     show(isinstance(pickle.loads(pickle.dumps(np.random.RandomState())), np.random.RandomState))
 
 
