@@ -155,7 +155,11 @@ def test_cuda_is_hidden_from_a_build_that_cannot_need_it(cuda, user, built_befor
     assert ("DISABLE_FIND_PACKAGE_CUDAToolkit" in text) == hidden
 
 
-def test_the_build_has_mended_horovods_use_of_a_freed_name():
+def test_a_horovod_that_uses_a_freed_name_is_told_from_ours(environment):
     """The crash itself needs a thread to stall at one instruction, so it cannot be staged."""
+    assert not build.lacks_mend(), "Run `kvstore-hvd install`."
     (library,) = probe.package_folder("horovod").glob("mxnet/mpi_lib*.so")
-    assert b"Enqueued one tensor" in library.read_bytes(), "Run `kvstore-hvd install --rebuild`."
+    environment.write(library.relative_to(SITE).as_posix(), "Enqueued ")
+    code = "from kvstore_hvd.cli import build; print(build.lacks_mend())"
+    assert environment.python("-c", code).check().strip() == "True"
+    assert environment.python("-c", code, CMAKE_TOOLCHAIN_FILE="own").check().strip() == "False"

@@ -68,6 +68,13 @@ def install_horovod(steps: Steps, cache: Path, mxnet: dict[str, Any], rebuild: b
     _relink(steps, str(tools / "bin" / "patchelf"), mxnet["folder"])
 
 
+def lacks_mend() -> bool:
+    """Whether the installed Horovod has the crash that a new build would mend."""
+    libraries = (probe.package_folder("horovod") or Path()).glob("mxnet/mpi_lib*.so")
+    is_mended = all(b"Enqueued one tensor" in library.read_bytes() for library in libraries)
+    return not is_mended and "CMAKE_TOOLCHAIN_FILE" not in os.environ
+
+
 def settings(on_gpus: bool, user: dict[str, str], built_before: dict[str, str]) -> dict[str, str]:
     """Horovod's build variables: the user's, and ours where the user is silent."""
     chosen = {name: value for name, value in user.items() if name.startswith("HOROVOD_")}

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kvstore_hvd.cli import cuda, probe
+from kvstore_hvd.cli import build, cuda, probe
 from kvstore_hvd.hooks import Hook
 
 _INSTALL = "Run `kvstore-hvd install`."
@@ -120,6 +120,8 @@ def _check_horovod(findings: _Findings, mxnet_version: str, has_cuda: bool) -> l
         findings.good(
             "Horovod", f"{horovod.facts['version']}, for MXNet {built_for} with {', '.join(built)}"
         )
+        if build.lacks_mend():
+            findings.bad("Horovod", "this build can crash in a broadcast on a busy host", _INSTALL)
         return [controller for controller in ("MPI", "Gloo") if controller in built]
     return []
 

@@ -50,7 +50,7 @@ def install(mxnet_version: str | None, rebuild: bool) -> None:
     if probe.version("mpi4py") is None:
         steps.pip("Installing mpi4py", "install", "mpi4py")
 
-    if rebuild or _horovod_problem(mxnet.facts):
+    if rebuild or _horovod_problem(mxnet.facts) or build.lacks_mend():
         with (cache / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             build.install_horovod(steps, cache, mxnet.facts, rebuild)
