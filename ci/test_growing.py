@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 from harness import survival
 from harness.launch import Running
@@ -83,6 +84,18 @@ def test_a_job_that_finishes_when_it_is_asked_to_grow_is_not_run_again(tmp_path)
         output = job.wait(60).check()
     assert output.count("has ended") == 1
     assert "has had a signal" not in output
+
+
+def test_the_orphans_of_a_discovery_script_do_not_pile_up(tmp_path):
+    (tmp_path / "job.py").write_text(ASKED.replace('"localhost:2"', '""'))
+    script = "setsid true & setsid true & echo $PPID >> looks; echo localhost:1"
+    flags = "--min-np", 1, "--host-discovery-script", script, "--grow-after", 0
+    looks, deadline = tmp_path / "looks", time.monotonic() + 60
+    with Running("kvstore-hvd", "launch", *flags, "job.py", "waits", cwd=tmp_path):
+        while not looks.exists() or len(parents := looks.read_text().split()) < 8:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        assert len(psutil.Process(int(parents[0])).children()) < 8
 
 
 def test_a_preemption_during_the_save_ends_the_job(tmp_path):

@@ -92,6 +92,10 @@ def growth_under(script, *flags, listening=(1,)):
     return growth, state
 
 
+def free_start(growth, state, status):
+    return growth.next_hosts(state, status, []) if growth.is_new_start_free(state, status) else None
+
+
 def asks(growth, state, seconds=30):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -108,7 +112,7 @@ def test_a_job_grows_up_to_its_bound(flags, ranks):
     growth, state = growth_under("echo a:5", *flags.split())
     assert asks(growth, state)
     state.has_stopped_to_grow = True
-    assert growth.next_hosts(state, 0) == {"a": ranks}
+    assert free_start(growth, state, 0) == {"a": ranks}
 
 
 @pytest.mark.parametrize(
@@ -124,12 +128,41 @@ def test_only_an_early_failure_is_blamed_on_new_hosts(has_settled):
     growth, state = growth_under("echo a:2")
     assert asks(growth, state)
     state.has_stopped_to_grow = True
-    growth.begin(growth.next_hosts(state, 143))
+    growth.begin(free_start(growth, state, 143))
     state = JobState("mark")
     state.has_settled = has_settled
-    assert growth.next_hosts(state, 1) == (None if has_settled else {"a": 1})
+    assert free_start(growth, state, 1) == (None if has_settled else {"a": 1})
     growth.begin({"a": 1})
-    assert growth.next_hosts(JobState("mark"), 1) is None
+    assert free_start(growth, JobState("mark"), 1) is None
+
+
+@pytest.mark.parametrize(
+    ("during_save", "on_trial", "hosts"),
+    [("b:1", None, {"b": 1}), ("a:1", None, {"a": 1}), ("a:1\nb:1", "b:1", {"b": 1})],
+)
+def test_a_new_start_takes_only_hosts_that_are_still_listed(tmp_path, during_save, on_trial, hosts):
+    listed = tmp_path / "hosts"
+    listed.write_text("a:1\nb:1")
+    growth, state = growth_under(f"cat {listed}")
+    assert asks(growth, state)
+    listed.write_text("")  # A gap, as when the file is being written, changes nothing.
+    assert not asks(growth, state, 0.5)
+    growth.discovery.cancel()
+    listed.write_text(during_save)
+    state.has_stopped_to_grow = True
+    found = free_start(growth, state, 0)
+    if on_trial:
+        assert found == {"a": 1, "b": 1}
+        growth.begin(found)
+        listed.write_text(on_trial)
+        found = free_start(growth, JobState("mark"), 1)
+    assert found == hosts
+
+
+def test_a_restart_outlasts_nonsense_from_a_script_that_has_worked(tmp_path):
+    script = f"cd {tmp_path}; echo >> runs; [ $(wc -l < runs) = 2 ] && echo no route || echo a:1"
+    growth, _ = growth_under(script)
+    assert [growth.await_hosts([]) for _ in range(2)] == [{"a": 1}] * 2
 
 
 @pytest.mark.parametrize(

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import ctypes
 import signal
 from collections.abc import Sequence
 
 from kvstore_hvd.cli.launch.attempt import Attempt
+from kvstore_hvd.cli.launch.descendants import adopt_orphans
 from kvstore_hvd.cli.launch.flags import CommandLine
 from kvstore_hvd.cli.launch.growth import Growth
 from kvstore_hvd.cli.launch.output import say
-
-_SET_CHILD_SUBREAPER = 36
 
 
 def launch(words: Sequence[str]) -> int:
     """Returns the exit status of the last start."""
     line = CommandLine.read(words)
-    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
@@ -34,7 +32,8 @@ def launch(words: Sequence[str]) -> int:
             say(f"the job was {how}{by}, and has ended with status {status}.")
         if signals:
             return status
-        if hosts := growth.next_hosts(attempt.state, status):
+        if growth.is_new_start_free(attempt.state, status):
+            hosts = growth.next_hosts(attempt.state, status, signals)
             continue
         if not status:
             return status

@@ -20,10 +20,8 @@ import time
 import uuid
 from pathlib import Path
 
-import psutil
-
 from kvstore_hvd import native
-from kvstore_hvd.cli.launch import horovodrun, rank
+from kvstore_hvd.cli.launch import descendants, horovodrun, rank
 from kvstore_hvd.cli.launch.flags import CommandLine
 from kvstore_hvd.cli.launch.growth import Growth
 from kvstore_hvd.cli.launch.output import JobState, Lines, say
@@ -81,12 +79,14 @@ class Attempt:
                     self._send(rank.GROW)
                 self._pass_on_signals(list(signals))
                 self._check_senders()
+                senders = (sender.pid for *_, sender in self._senders)
+                descendants.reap_orphans([self._process.pid, self._growth.discovery.pid, *senders])
         finally:
             gave_up = self._process.poll() is None
             self._process.kill()
             status = self._process.wait()
-            self._growth.stop_looking()
-            _kill_descendants()
+            self._growth.discovery.cancel()
+            descendants.kill()
         while streams.get_map() and self._pump(streams):
             pass
         if gave_up:
@@ -160,14 +160,3 @@ def _preloaded_library() -> str:
     if not set(str(path)) & set(" :"):
         return str(path)
     return f"/proc/{os.getpid()}/fd/{os.open(path.parent, os.O_RDONLY)}/{path.name}"
-
-
-def _kill_descendants() -> None:
-    """The launcher adopts orphans, so it finds them all. One may fork while they are killed."""
-    for _ in range(10):
-        if not (left := psutil.Process().children(recursive=True)):
-            return
-        for process in left:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(left, 0.5)

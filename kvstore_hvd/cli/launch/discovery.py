@@ -28,12 +28,14 @@ class Discovery:
         self._script, self._slots_per_host = script, slots_per_host
         self._process: subprocess.Popen[bytes] | None = None
         self._deadline = 0.0
-        self._groups: list[int] = []  # of the runs that may have left a process behind
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
 
     def poll(self) -> dict[str, int] | None:
         """The list, once the script has ended. The call after that runs it again."""
         if self._process is None:
-            self._groups = list(filter(_reap, self._groups))
             # Horovod takes a command for a shell here.
             self._process = subprocess.Popen(
                 self._script,
@@ -42,7 +44,6 @@ class Discovery:
                 stdout=subprocess.PIPE,
                 start_new_session=True,
             )
-            self._groups.append(self._process.pid)
             self._deadline = time.monotonic() + _MOST_SECONDS
         try:
             output = self._process.communicate(timeout=0.01)[0]
@@ -66,13 +67,3 @@ class Discovery:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process = None
-
-
-def _reap(group: int) -> bool:
-    """Whether any is left. `launch` adopts orphans, which would pile up as zombies."""
-    try:
-        while os.waitpid(-group, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return False
-    return True

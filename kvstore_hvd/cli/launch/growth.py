@@ -26,9 +26,10 @@ class Growth:
     def __init__(self, line: CommandLine) -> None:
         self._line, settings = line, line.settings
         self._plan = GrowthPlan(line.least_ranks, line.most_ranks, line.grow_after)
-        self._discovery = Discovery(settings.host_discovery_script, settings.slots)
+        self.discovery = Discovery(settings.host_discovery_script, settings.slots)
         patience = settings.elastic_timeout
         self._patience = _HOSTS_SECONDS if patience is None else patience
+        self._has_listed = False
         self._before: Slots | None = None  # the hosts to go back to, while a start is on trial
         self._startup_seconds = 0.0  # of the latest start whose ranks have met
         self.begin({})
@@ -37,22 +38,29 @@ class Growth:
         """For the first start, and for one after a failure. None if there is to be no start."""
         if not self._line.settings.host_discovery_script:
             return self._line.fixed_hosts()
+        listed = self._await_list(signals)
+        return listed and self._plan.start_on(listed)
+
+    def _await_list(self, signals: list[int]) -> Slots | None:
+        """A list with room for the job."""
         deadline = time.monotonic() + self._patience
         while not signals:
             try:
-                if (listed := self._discovery.poll()) is not None:
+                if (listed := self.discovery.poll()) is not None:
                     if problem := self._line.lack_of_room(listed):
                         raise NoHostsError(problem)
-                    return self._plan.start_on(listed)
-            except BadScriptError as error:
-                sys.exit(f"kvstore-hvd launch: {error}.")
-            except NoHostsError as error:
+                    self._has_listed = True
+                    return listed
+            except (NoHostsError, BadScriptError) as error:
+                # A script that has worked may print nonsense in the outage that ended the job.
+                if isinstance(error, BadScriptError) and not self._has_listed:
+                    sys.exit(f"kvstore-hvd launch: {error}.")
                 if time.monotonic() > deadline:
                     say(f"{error}, and --elastic-timeout is over.")
                     break
                 self._say_once(f"waiting, since {error}.")
                 time.sleep(1)
-        self.stop_looking()
+        self.discovery.cancel()
         return None
 
     def begin(self, hosts: Slots) -> None:
@@ -96,41 +104,47 @@ class Growth:
         self._asked_for, self._next_request = self._wanted, now + _ASKING_SECONDS
         return True
 
-    def stop_looking(self) -> None:
-        self._discovery.cancel()
+    def is_new_start_free(self, state: JobState, status: int) -> bool:
+        """After a start has ended: whether another is due that uses up no restart."""
+        has_failed_early = status and not (state.has_settled or state.has_stopped_to_grow)
+        if self._before and not has_failed_early:
+            self._plan.worked(self._before, self._running)
+            self._before = None
+        return not state.is_preempted and bool(self._before or state.has_stopped_to_grow)
 
-    def next_hosts(self, state: JobState, status: int) -> Slots | None:
-        """After a start has ended: the hosts of another that uses up no restart, if one is due."""
+    def next_hosts(self, state: JobState, status: int, signals: list[int]) -> Slots:
+        """For that start, by a new list, since hosts may have gone while the job was saving."""
         before, running, self._before = self._before, self._running, None
-        if state.is_preempted:
-            return None
-        if before and status and not (state.has_settled or state.has_stopped_to_grow):
-            self._plan.failed(before, running)
+        if before:
             say(
                 f"going back to {sum(before.values())} ranks, since the start with "
                 f"{', '.join(gained(before, running))} has ended with {state.ending(status)}"
             )
-            return before
-        if before:
-            self._plan.worked(before, running)
-        if not state.has_stopped_to_grow:
-            return None
-        if status:  # which may be the script's way to say that it has not finished
+        elif status:  # which may be the script's way to say that it has not finished
             say(f"the job has stopped with {state.ending(status)}")
-        if not self._wanted:
+        listed = self._await_list(signals) or before or running
+        if signals:
+            return listed
+        if gone := gained(listed, before or running):
+            say(f"the list has lost {', '.join(gone)}, so the job starts on what is listed now.")
+            return self._plan.start_on(listed)
+        if before:
+            self._plan.failed(before, running)
+            return before
+        if gained(listed, self._asked_for):
             self._plan.failed(running, self._asked_for)
             say("the list has changed again, so the job resumes on the hosts that it had.")
             return running
-        self._before = running
+        self._before, grown = running, self._asked_for
         say(
-            f"growing from {sum(running.values())} to {sum(self._wanted.values())} ranks, with "
-            f"{', '.join(gained(running, self._wanted))}."
+            f"growing from {sum(running.values())} to {sum(grown.values())} ranks, with "
+            f"{', '.join(gained(running, grown))}."
         )
-        return self._wanted
+        return grown
 
     def _look(self, now: float) -> None:
         try:
-            if (listed := self._discovery.poll()) is None:
+            if (listed := self.discovery.poll()) is None:
                 return
             self._wanted = self._plan.see(now, listed, self._running)
         except (NoHostsError, BadScriptError, OSError) as error:
