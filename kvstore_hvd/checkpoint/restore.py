@@ -26,6 +26,7 @@ from kvstore_hvd.checkpoint.training import Sampler, TrainingState
 from kvstore_hvd.checkpoint.trees import Array
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel import drift
+from kvstore_hvd.data_parallel.replica import Replica
 from kvstore_hvd.mxcompat import modules, optimizers
 from kvstore_hvd.mxcompat.scratch import HostArray
 from kvstore_hvd.optim import settings
@@ -86,6 +87,7 @@ class LoadPlan:
             self._set_counters(learner)
             self._set_states(learner)
             if learner.replica:
+                self._make_room_for_memory(learner, learner.replica)
                 self._set_compression_memory(learner, learner.replica.group)
         if "ranks" in self._content:
             gradients.restore(training, self._saved, self._same_learners)
@@ -309,6 +311,23 @@ class LoadPlan:
             return _of_kind(kind, self._saved.read(tensor, box))
 
         return trees.decode(tree, get)
+
+    def _make_room_for_memory(self, learner: Learner, replica: Replica) -> None:
+        """A parameter that is frozen now has no bucket, but it may be trained again."""
+        if not replica.compression.keeps_residuals:
+            return
+        buckets, saved, prefix = replica.gradients.buckets, self._saved, learner.prefix
+        buckets.set_aside.clear()
+        placed = {param for param, _, _ in buckets.memory()}
+        names = {key: name for name, key in learner.keys.items()}
+        for param in replica.params:
+            name = names.get(param.key)
+            if param in placed or not name or f"{prefix}residual/{name}/0" not in saved.tensors:
+                continue
+            parameter = self._training.parameters[name]
+            buckets.set_aside[param, "residual"] = mx.nd.zeros(placement_of(parameter).box.shape)
+            if (factor := prefix + factor_name(name, parameter)) in saved.tensors:
+                buckets.set_aside[param, "factor"] = mx.nd.zeros(saved.shape(factor))
 
     def _set_compression_memory(self, learner: Learner, group: Group) -> None:
         saved = self._saved

@@ -28,6 +28,7 @@ from kvstore_hvd.optim import optimizers
 from kvstore_hvd.options import is_naive_engine
 from kvstore_hvd.params.param import Param
 from kvstore_hvd.params.provenance import history
+from kvstore_hvd.reduce.codecs.error_feedback import Rollback
 
 
 class Goal(enum.Enum):
@@ -159,7 +160,7 @@ class _Step:
         state = gradients.state()
         self._scatters = self._may_scatter()
         is_steady = state is GradientState.NEW and gradients.is_connected
-        if is_steady and not (self._in_join or is_naive_engine()):
+        if is_steady and not (self._in_join or is_naive_engine() or self._may_roll_back()):
             gradients.start_early(self._scatters)
         return state
 
@@ -185,6 +186,9 @@ class _Step:
             new, summed = gradients.settle(self._following)
         if self._in_join:
             join.before_sum(replica, new, self._leader, self._following)
+        rollback = None
+        if new and self._may_roll_back():
+            rollback = Rollback(array for *_, array in gradients.buckets.memory())
         if new:
             gradients.sum_dense(new, self._scatters and not summed, bool(header.reads_gradients))
             if not self._leaves_last_stage(new):
@@ -192,6 +196,8 @@ class _Step:
             for context in gradients.contexts:
                 job.current().cores.apply(context)
         gradients.sum_rows(new)
+        if rollback:
+            rollback.unless_finite(param.state.gradients[0].array for param in new)
         history.passes_since_sum = 0
         if self._leader is not None:
             join.after_sum(replica, summed, self._leader, self.updates)
@@ -253,6 +259,11 @@ class _Step:
             reads_gradients=history.has_shown_gradients or not replica.has_updated,
             has_outdated_gradients=bool(weights.outdated_gradients(replica.params)),
         )
+
+    def _may_roll_back(self) -> bool:
+        """Whether the script can see a sum that is not finite, and skip its update."""
+        compression = self._replica.gradients.compression
+        return self._goal is not Goal.OUR_UPDATE and compression.keeps_residuals
 
     def _may_scatter(self) -> bool:
         """Whether it is enough for each rank to get the sum of the shard that it updates."""

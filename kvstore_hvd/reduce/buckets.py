@@ -175,7 +175,8 @@ class Buckets:
         self.is_far = self._were_far = self._round_trip > _FAR_SECONDS
         self._placed: set[int] = set()
         self._made = 0
-        self._memory: dict[tuple[int, str], NDArray] = {}
+        # The codec's memory for parameters that have no slot, such as frozen ones.
+        self.set_aside: dict[tuple[Param, str], NDArray] = {}
 
     @property
     def fit(self) -> bool:
@@ -190,9 +191,12 @@ class Buckets:
     def memory(self) -> Iterator[tuple[Param, str, NDArray]]:
         for bucket in self.all:
             yield from bucket.memory()
+        for (param, kind), array in self.set_aside.items():
+            if kind != "residual" or (param.ready and array.shape == param.arrays()[0].shape):
+                yield param, kind, array
 
     def clear(self) -> None:
-        self._memory.update({(param.key, kind): array for param, kind, array in self.memory()})
+        self.set_aside = {(param, kind): array for param, kind, array in self.memory()}
         self.all, self.bytes, self._placed = [], 0, set()
 
     def place(self, params: Sequence[Param], compression: Compression) -> list[Bucket]:
@@ -222,7 +226,7 @@ class Buckets:
             added.append(Bucket(self._group, name, members, compression, parts))
             self._made += 1
             for param, kind, array in added[-1].memory():
-                old = self._memory.pop((param.key, kind), None)
+                old = self.set_aside.pop((param, kind), None)
                 if old is not None and old.shape == array.shape:
                     old.copyto(array)
         self.all += added

@@ -347,6 +347,62 @@ def test_a_nan_does_not_stay_in_the_padding_of_a_sharded_bucket(kv, compression)
         assert np.isfinite(net.weight.grad().asnumpy()).all() == (value == 1)
 
 
+def two_matrices(kv, compression):
+    """Each has a bucket of its own."""
+    side = Side(kv)
+    net = side.start(sequence(*(nn.Dense(41, in_units=63, use_bias=False) for _ in range(2))))
+    net[1].cast("float64")
+    return net, side.trainer(net, "sgd", compression_params=compression)
+
+
+def pull_weights(kv, net, turn, factors=(1, 1)):
+    with mx.autograd.record():
+        losses = []
+        for layer, factor in zip(net, factors):
+            weight = layer.weight.data().as_nd_ndarray()
+            slope = mx.nd.array(gradient(kv.rank, turn) * factor, weight.context, weight.dtype)
+            losses += [weight * slope] * (layer.weight.grad_req != "null")
+    mx.autograd.backward(losses)
+
+
+@each_compressor
+@pytest.mark.under_gloo(False)
+def test_a_skipped_batch_leaves_no_trace_in_the_tensors_that_stayed_finite(kv, compression):
+    found = []
+    for turns in ([0, 1, 2], ["bad", 0, "bad", 1, 2]):
+        net, trainer = two_matrices(kv, compression)
+        for turn in turns:
+            if turn == "bad":
+                pull_weights(kv, net, 9, (1e20, np.inf) if kv.rank == 0 else (1, 1))
+            else:
+                pull_weights(kv, net, turn)
+            trainer.allreduce_grads()
+            if np.isfinite(net[1].weight.grad().asnumpy()).all():
+                trainer.update(1)
+        found.append(weights(net))
+    assert_close(*found, 0)
+
+
+@each_compressor
+@pytest.mark.under_gloo(False)
+def test_a_parameter_that_is_frozen_during_a_resume_keeps_its_residual(kv, compression, folder):
+    def go_on(net, trainer):
+        net[0].weight.grad_req = "write"
+        pull_weights(kv, net, 1)
+        trainer.step(1)
+        return weights(net)
+
+    unbroken = net, trainer = two_matrices(kv, compression)
+    pull_weights(kv, net, 0)
+    trainer.step(1)
+    for _ in range(2):
+        kvstore_hvd.checkpoint.save(folder, net, trainer)
+        net, trainer = two_matrices(kv, compression)
+        net[0].weight.grad_req = "null"
+        kvstore_hvd.checkpoint.load(folder, net, trainer)
+    assert_close(go_on(net, trainer), go_on(*unbroken), 0)
+
+
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
 def test_powersgd_finds_the_gradient_after_zeros_and_at_any_scale(kv, scale):
     kv.set_gradient_compression({"type": "powersgd", "rank": 2})
