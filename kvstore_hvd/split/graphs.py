@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import json
 import re
 import statistics
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kvstore_hvd.split import internals
@@ -17,6 +16,12 @@ Node = dict[str, Any]
 
 # The operators that can add up an axis. Others may match too, which does no harm.
 REDUCING = re.compile(r"sum|mean|max|min|prod|norm$|moments|std|var|dot|gemm|matmul|average")
+# Those that move or combine values along an axis and may keep the shape, with that axis's default.
+_ALONG = {
+    **dict.fromkeys(("flip", "reverse", "roll", "cumsum"), None),
+    **dict.fromkeys(("take", "shuffle", "gather_nd", "advanced_indexing"), 0),
+    **dict.fromkeys(("sort", "argsort", "softmax", "log_softmax", "masked_softmax"), -1),
+}
 BATCH_NORM = re.compile("BatchNorm|batch_norm")
 _DROPOUT = "Dropout", "RNN"
 DRAW = re.compile(r"(?:_(?:random|npi)_)?(normal|uniform)(?:_like|_n)?")
@@ -26,13 +31,46 @@ QUANTILES = 0.6, 0.001, 0.999
 _TINY = 1e-30  # MXNet refuses a scale of zero
 
 
-class Reduction(NamedTuple):
-    """An operator that may have added up an axis."""
+class Suspect(NamedTuple):
+    """An operator that may have mixed the samples."""
 
     operator: str
     place: str  # the name of its node or of its block
     inputs: tuple[Shape, ...]
     output: Shape
+    axes: Sequence[int] | None  # along which it has moved values. None stands for all.
+
+    def mixes(self, in_part: Suspect, samples: int) -> bool:
+        """By its shapes in the runs of the whole batch and of a part. Unlike the call's outputs,
+        these also show mixing that a factor of zero hides for now."""
+        if self[:2] != in_part[:2] or self.inputs == in_part.inputs:
+            return False
+        if self.output == in_part.output:
+            return bool(REDUCING.search(self.operator))
+        of_samples = [
+            [length == samples != other for length, other in zip(*shapes)]
+            for shapes in zip(self.inputs, in_part.inputs)
+        ]
+        if any(sum(flags) > 1 for flags in of_samples):  # a value for each pair of samples
+            return True
+        first = of_samples[0]
+        axes = range(len(first)) if self.axes is None else self.axes
+        return self.output == self.inputs[0] and any(first[axis] for axis in axes)
+
+
+def moving_axes(operator: str, settings: Mapping[str, Any]) -> Sequence[int] | None:
+    """The axes along which an operator moves values, or None for all."""
+    name = re.sub("^_(np[ix]?_)?", "", operator)
+    if name == "slice":
+        steps = str(settings.get("step")).split(",")
+        return [axis for axis, step in enumerate(steps) if "-" in step]
+    if name not in _ALONG:
+        return []
+    return list(map(int, re.findall(r"-?\b\d+", str(settings.get("axis", _ALONG[name]))))) or None
+
+
+def is_suspect(operator: str, settings: Mapping[str, Any]) -> bool:
+    return bool(REDUCING.search(operator)) or moving_axes(operator, settings) != []
 
 
 def held_at(kind: str, first: Any, second: Any, quantile: float) -> tuple[Any, Any]:
@@ -70,23 +108,24 @@ class Graph:
 
     def quiet_symbol(self, quantile: float) -> Any:
         """The same graph with no noise, which is `symbol` itself if that has none."""
-        nodes = _all_nodes(self._json)
-        if not any(without_noise(node["op"], node.get("attrs", {}), quantile) for node in nodes):
-            return self.symbol
-        graph = copy.deepcopy(self._json)
+        graph = json.loads(self.symbol.tojson())
         for node in _all_nodes(graph):
             if changes := without_noise(node["op"], node.get("attrs", {}), quantile):
                 node.setdefault("attrs", {}).update(changes)
+        if graph == self._json:
+            return self.symbol
         return internals.symbol_from(graph, type(self.symbol))
 
     @functools.cached_property
     def operators(self) -> set[str]:
         return {node["op"] for node in _all_nodes(self._json)}
 
-    def reductions(self, shapes: Sequence[Shape]) -> list[Reduction]:
+    def suspects(self, shapes: Sequence[Shape]) -> list[Suspect]:
         """For inputs of these shapes."""
         nodes = {
-            n: node for n, node in enumerate(self._json["nodes"]) if REDUCING.search(node["op"])
+            n: node
+            for n, node in enumerate(self._json["nodes"])
+            if is_suspect(node["op"], node.get("attrs", {}))
         }
         if not nodes:
             return []
@@ -94,11 +133,12 @@ class Graph:
         watched = internals.symbol_from({**self._json, "heads": entries + self._json["heads"]})
         given = dict(zip(self.symbol.list_inputs(), shapes))
         found = iter(watched.infer_shape_partial(**given)[1])
-        reductions = []
+        suspects = []
         for node in nodes.values():
             output, *inputs = (next(found) for _ in range(1 + len(node["inputs"])))
-            reductions.append(Reduction(node["op"], node["name"], tuple(inputs), output))
-        return reductions
+            axes = moving_axes(node["op"], node.get("attrs", {}))
+            suspects.append(Suspect(node["op"], node["name"], tuple(inputs), output, axes))
+        return suspects
 
     def cut(self, data: Collection[str]) -> tuple[Any, Any, list[str]] | None:
         """Parts the graph behind the last use of a weight, where the loss begins. Returns the body,

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,9 +22,15 @@ from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import methods
 from kvstore_hvd.mxcompat.operators import INVOKE, PACKED_FUNCTION
 from kvstore_hvd.split import graphs, internals
-from kvstore_hvd.split.graphs import BATCH_NORM, DRAW, REDUCING, Graph, Reduction
+from kvstore_hvd.split.graphs import BATCH_NORM, DRAW, REDUCING, Graph, Suspect
 
 _AXES = frozenset({"axis", "axes", "dim", "dim1", "dim2", "transpose_a", "transpose_b", "exclude"})
+# Where the functions of mx.np and mx.npx have their axis.
+_AXIS_PLACES = {
+    **dict.fromkeys(("flip", "cumsum", "sort", "argsort"), 1),
+    **dict.fromkeys(("roll", "take", "masked_softmax"), 2),
+    **dict.fromkeys(("softmax", "log_softmax"), -4),
+}
 _OF_GRAPHS = "create", "invoke", "free"  # 2.0's functions behind a CachedOp
 
 
@@ -51,7 +58,7 @@ class Trace:
         self.trial = trial
         self.operators: set[Hashable] = set()
         self.blocks: list[str] = []  # those that are running, the outermost first
-        self.reductions: list[Reduction] = []  # only in a trial
+        self.suspects: list[Suspect] = []  # only in a trial
         self.has_noise = self.has_draws = self.has_batch_norm = False  # only in a trial
 
     @contextlib.contextmanager
@@ -65,15 +72,18 @@ class Trace:
     def refuse(self, deed: str) -> UnsplittableError:
         return UnsplittableError(f"{self.blocks[-1] if self.blocks else 'it'} {deed}")
 
-    def note(self, operator: str, arguments: Sequence[Any], result: Any) -> None:
+    def note(
+        self, operator: str, arguments: Sequence[Any], settings: dict[str, Any], result: Any
+    ) -> None:
         """For a trial."""
         self.check_tape(arguments)
         self.note_kinds([operator])
-        if REDUCING.search(operator):
+        if graphs.is_suspect(operator, settings):
             shapes = tuple(one.shape for one in arguments if isinstance(one, NDArray))
             output = result if isinstance(result, NDArray) else result[0]
             place = self.blocks[-1] if self.blocks else "it"
-            self.reductions.append(Reduction(operator, place, shapes, output.shape))
+            axes = graphs.moving_axes(operator, settings)
+            self.suspects.append(Suspect(operator, place, shapes, output.shape, axes))
 
     def note_kinds(self, operators: Collection[str]) -> None:
         self.has_batch_norm |= any(map(BATCH_NORM.search, operators))
@@ -123,14 +133,14 @@ def _invoke(original: Method, handle: int, arrays: Any, keys: Any, values: Any, 
         return original(handle, arrays, keys, values, *rest)
     settings, name = dict(zip(keys, values)), internals.operator_name(handle)
     axes = (str(value) for key, value in settings.items() if key in _AXES)
-    trace.operators.add((name, settings.get("scalar") == 0, *axes))
+    trace.operators.add((name, _magnitude(settings.get("scalar", 0)), *axes))
     if not trace.trial:
         return original(handle, arrays, keys, values, *rest)
     changes = graphs.without_noise(name, settings, trace.trial.quantile)
     trace.has_noise |= bool(changes)
     settings.update(changes)
     result = original(handle, arrays, list(settings), list(settings.values()), *rest)
-    trace.note(name, arrays, result)
+    trace.note(name, arrays, settings, result)
     return result
 
 
@@ -140,8 +150,9 @@ def _call_packed(original: Method, function: Any, *arguments: Any) -> Any:
     if trace is None or not name or name in _OF_GRAPHS or mxcompat.is_traced(None):
         return original(function, *arguments)
     others = [one for one in arguments if not isinstance(one, NDArray)]
-    zeros = tuple(one == 0 for one in others if isinstance(one, (int, float)))
-    trace.operators.add((name, repr(others) if REDUCING.search(name) else zeros))
+    numbers = (one for one in others if isinstance(one, (int, float)))
+    sizes = tuple(_magnitude(one) if isinstance(one, float) else one == 0 for one in numbers)
+    trace.operators.add((name, repr(others) if REDUCING.search(name) else sizes))
     if not trace.trial:
         return original(function, *arguments)
     quiet = list(arguments)
@@ -153,8 +164,15 @@ def _call_packed(original: Method, function: Any, *arguments: Any) -> Any:
         trace.has_noise = True
         quiet[:2] = graphs.held_at(name, quiet[0], quiet[1], trace.trial.quantile)
     result = original(function, *quiet)
-    trace.note(name, arguments, result)
+    settings = {"axis": arguments[_AXIS_PLACES[name]]} if name in _AXIS_PLACES else {}
+    trace.note(name, arguments, settings, result)
     return result
+
+
+def _magnitude(number: Any) -> int | None:
+    """A factor that has grown eightfold may uncover what its trial took for rounding."""
+    fraction, exponent = math.frexp(float(number))
+    return exponent // 3 if fraction else None
 
 
 def _compile(original: Method, compiled: object, sym: Any, *args: Any, **kwargs: Any) -> None:
@@ -184,8 +202,8 @@ def _call_graph(original: Method, compiled: object, *arrays: Any, **options: Any
     result = original(mx.nd.CachedOp(quiet, *args, **kwargs), *arrays, **options)
     trace.check_tape(arrays)
     trace.note_kinds(graph.operators)
-    for found in graph.reductions([array.shape for array in arrays if array is not None]):
-        trace.reductions.append(found._replace(place=f"the node {found.place}"))
+    for found in graph.suspects([array.shape for array in arrays if array is not None]):
+        trace.suspects.append(found._replace(place=f"the node {found.place}"))
     return result
 
 

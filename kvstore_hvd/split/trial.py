@@ -1,7 +1,7 @@
 """Finds out whether a call can be split, and along which axes.
 
 In a sandbox, each rank runs the whole batch, and then its own part of it, as a split call would.
-The call can be split if no operator adds up over the samples, and the parts give the whole's
+The call can be split if no operator works along the samples, and the parts give the whole's
 outputs and gradients. All ranks come to the same verdict.
 """
 
@@ -148,9 +148,9 @@ class _Trial:
         failure = "it fails on a part of the batch"
         if self._has_batch_norm:  # in which the others would wait for a rank that has failed
             with batch_norm.local():
-                self._agree(self._compare_forms(self._run(inputs, failure)))
+                self._agree(self._compare_forms(self._run(inputs, failure), division.samples))
         part = self._run(inputs, failure)
-        self._agree(self._compare_forms(part))
+        self._agree(self._compare_forms(part, division.samples))
         layouts = self._find_layouts(part, division)
         if self._gradients is not None:
             self._compare_gradients(part, axes, layouts, division)
@@ -180,11 +180,10 @@ class _Trial:
         if found := next(filter(None, self._group.gather_objects(refusal)), None):
             raise _RefusedError(found)
 
-    def _compare_forms(self, part: Run) -> Refusal | None:
+    def _compare_forms(self, part: Run, samples: int) -> Refusal | None:
         whole = self._whole
-        for one, other in zip(whole.trace.reductions, part.trace.reductions):
-            is_same_step = one[:2] == other[:2]
-            if is_same_step and one.inputs != other.inputs and one.output == other.output:
+        for one, other in zip(whole.trace.suspects, part.trace.suspects):
+            if one.mixes(other, samples):
                 return Refusal(f"{one.place} mixes the samples, in `{one.operator}`", True)
         if len(whole.arrays) != len(part.arrays) or not _are_equal(whole.plain, part.plain):
             return Refusal("what it returns beside arrays depends on the number of samples")

@@ -485,6 +485,73 @@ def mixing_that_begins_by_a_count():
     return [*train(net, sizes=[8] * 8), net.calls]
 
 
+def mixed_later(name, mix, is_hybridized=False):
+    """The factor is an array, which is zero in the first steps, as in a warm-up."""
+
+    class Mixing(Hybrid):
+        def __init__(self):
+            super().__init__()
+            self.body = mlp()
+
+        def compute(self, operators, x, factor):
+            hidden = self.body(x)
+            times = operators.multiply if MXNET_2 else operators.broadcast_mul
+            return hidden + times(factor, mix(operators, hidden))
+
+    net, steps = type(name, (Mixing,), {})(), []
+    net.hybridize(is_hybridized)
+
+    def loss_of(x):
+        return ((net(x, xp.ones((1, 1)) * (len(steps) > 4)) - 1) ** 2).mean()
+
+    return train(net, sizes=[8] * 7, loss_of=loss_of, before=steps.append)
+
+
+@scenario(True, "Flipped mixes the samples")
+def a_flip_behind_a_factor_that_grows():
+    return mixed_later("Flipped", lambda operators, h: operators.flip(h, 0))
+
+
+@scenario(True, "mixes the samples, in `")
+def a_flip_in_a_graph_behind_a_factor_that_grows():
+    return mixed_later("FlippedInGraph", lambda operators, h: operators.flip(h, 0), True)
+
+
+@scenario(True, "Stepped mixes the samples")
+def a_negative_step_behind_a_factor_that_grows():
+    return mixed_later("Stepped", lambda _, h: h[::-1])
+
+
+@scenario(True, "Permuted mixes the samples")
+def a_permutation_behind_a_factor_that_grows():
+    return mixed_later("Permuted", lambda _, h: h[np.random.permutation(len(h))])
+
+
+@scenario(True, "Paired mixes the samples")
+def attention_among_samples_behind_a_factor_that_grows():
+    return mixed_later("Paired", lambda _, h: xp.dot(xp.tanh(xp.dot(h, h.T)), h) / 8)
+
+
+@scenario(True, "runs Annealed whole")
+def mixing_by_slices_behind_a_number_that_grows():
+    def mix(block, hidden):
+        parts = hidden[1:], hidden[:1]
+        rolled = xp.concatenate(parts) if MXNET_2 else xp.concat(*parts, dim=0)
+        return hidden + block.factor * rolled
+
+    net = named("Annealed", mix)
+    factors = [1e-9] * 4 + [0.5] * 3
+    return train(net, sizes=[8] * 7, before=lambda step: setattr(net, "factor", factors[step]))
+
+
+@scenario()
+def operators_along_the_other_axes():
+    def move(_, hidden):
+        return xp.flip(hidden, 1) + hidden[:, ::-1] + xp.cumsum(hidden, axis=1)
+
+    return train(Around(move), sizes=(6, 6, 8, 8))
+
+
 @scenario(False, "runs Sized whole")
 def a_division_by_the_batch_size():
     return train(named("Sized", lambda _, hidden: hidden / len(hidden)))
