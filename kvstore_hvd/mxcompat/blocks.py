@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import mxnet as mx
 from mxnet.gluon import Block, HybridBlock, Parameter
 
 from kvstore_hvd.mxcompat.version import MXNET_2
 
+PARAMETER_DICT = dict if MXNET_2 else mx.gluon.ParameterDict
 GRAPH_CHECK = "_horovod_graph_check"  # our own field beside a block's graph
 _FIELDS = {
     *vars(HybridBlock() if MXNET_2 else HybridBlock(prefix="")),
@@ -36,6 +38,27 @@ def named_parameters(block: Block | BlockLike, prefix: str = "") -> dict[str, Pa
 def own_parameters(block: Block) -> list[Parameter]:
     """Without its children's."""
     return list(block._reg_params.values())
+
+
+def children(block: Block) -> list[Block]:
+    found = block._children.values()
+    return [child() for child in found] if MXNET_2 else list(found)
+
+
+def forward_hooks(block: Block) -> list[Any]:
+    return [*block._forward_pre_hooks.values(), *block._forward_hooks.values()]
+
+
+def held_parameters(block: Block) -> Iterator[Any]:
+    """Its own, with those that in 1.9 are only in its dictionary, and are no attribute."""
+    yield from block._reg_params.values()
+    if not MXNET_2:
+        yield from block._params.values()
+
+
+def graph_of(block: Block) -> Any:
+    """The CachedOp of a hybridized block that has been called, or None."""
+    return vars(block).get("_cached_op")
 
 
 def descendants(block: Block, name: str = "") -> dict[str, Block]:

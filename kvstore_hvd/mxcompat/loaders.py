@@ -18,6 +18,7 @@ NativeLoader = getattr(MODULE, "_MXThreadedDataLoader", None)  # MXNet 2.0 has i
 load_in_thread = MODULE._thread_worker_fn
 
 dataset: Callable[[DataLoader], Any] = attrgetter("_dataset")
+batchify: Callable[[DataLoader], Any] = attrgetter("_batchify_fn")
 pool: Callable[[object], Any] = attrgetter("_worker_pool")
 leftover: Callable[[BatchSampler], list[int]] = attrgetter("_prev")
 
@@ -59,6 +60,14 @@ def has_workers(loader: DataLoader) -> bool:
 def task(prefetcher: Any, samples: Any) -> tuple[Any, ...]:
     """The function by which a worker loads a batch, and its arguments."""
     return prefetcher._worker_fn, samples, prefetcher._batchify_fn, prefetcher._dataset
+
+
+def used_by(load: Any, _samples: object, batchify: object, own: object = None) -> list[object]:
+    """The batchify function and the data set of a task, in the worker that runs it."""
+    return [
+        batchify,
+        getattr(load, "__globals__", {}).get("_worker_dataset") if own is None else own,
+    ]
 
 
 def has_threads(prefetcher: Any) -> bool:

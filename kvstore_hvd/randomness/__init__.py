@@ -332,20 +332,27 @@ def digests() -> list[int]:
     return State.read().digests()
 
 
-def seed_worker(digests: Sequence[int], place: Sequence[int], in_thread: bool = False) -> None:
-    """Makes what a loader's worker draws follow from those, and from the batch's place."""
-    sequences = [np.random.SeedSequence([digest, n, *place]) for n, digest in enumerate(digests)]
-    for_mxnet, for_numpy, for_python = (one.generate_state(1).item() for one in sequences)
+def seed_thread(digests: Sequence[int], place: Sequence[int]) -> None:
+    """Makes what this thread draws by MXNet follow from those, and from the batch's place."""
     threads.leave_alone()
-    generators.seed(for_mxnet >> 1)
-    if not in_thread:  # which shares these two with the script
-        np.random.seed(for_numpy)
-        random.seed(for_python)
+    generators.seed(_batch_seed(digests, 0, place) >> 1)
+
+
+def seed_shared(digests: Sequence[int], place: Sequence[int]) -> None:
+    """The same for NumPy and Python, whose generators all threads share."""
+    # By np.random.seed, initializers would take NumPy for seeded by the script.
+    np.random.set_state(np.random.RandomState(_batch_seed(digests, 1, place)).get_state())
+    random.seed(_batch_seed(digests, 2, place))
+
+
+def _batch_seed(digests: Sequence[int], library: int, place: Sequence[int]) -> int:
+    return np.random.SeedSequence([digests[library], library, *place]).generate_state(1).item()
 
 
 def run_seeded(
     digests: Sequence[int], place: Sequence[int], load: Callable[..., Any], *arguments: object
 ) -> Any:
     """The task of a loader's worker."""
-    seed_worker(digests, place)
+    seed_thread(digests, place)
+    seed_shared(digests, place)
     return load(*arguments)

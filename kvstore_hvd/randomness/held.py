@@ -1,9 +1,12 @@
-"""The generators that a script keeps as attributes of its blocks, beside the global ones."""
+"""The generators that a script keeps in its blocks and data sets, beside the global ones."""
 
 from __future__ import annotations
 
+import contextlib
+import pickle
 import random
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,3 +47,23 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
     else:
         generator.setstate(state)
+
+
+@contextlib.contextmanager
+def branched(generators: Sequence[Any], place: Sequence[int]) -> Iterator[None]:
+    """Inside, each draws numbers that follow from its state and from a batch's place, so that its
+    copies on other ranks and in other workers draw other ones. Afterwards, it has drawn nothing."""
+    states = list(map(state_of, generators))
+    for generator, state in zip(generators, states):
+        set_state(generator, _seeded_like(generator, [zlib.crc32(pickle.dumps(state)), *place]))
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states):
+            set_state(generator, state)
+
+
+def _seeded_like(generator: Any, seed: list[int]) -> Any:
+    if isinstance(generator, random.Random):
+        return random.Random(repr(seed)).getstate()
+    return type(generator._bit_generator)(seed).state  # noqa: SLF001

@@ -19,6 +19,7 @@ from mxnet.gluon import Block, Constant, HybridBlock
 from kvstore_hvd import mxcompat
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import named_parameters
+from kvstore_hvd.mxcompat.blocks import children, graph_of
 from kvstore_hvd.split import internals, lockstep, operators
 from kvstore_hvd.split.bodies import CutGraph
 from kvstore_hvd.split.call import Call
@@ -81,7 +82,7 @@ class Blocks:
         """A single layer within a model would spend more on joining its outputs than it saves."""
         if not lockstep.in_step() or mxcompat.is_traced(None) or block is self._refused:
             return False
-        return self._refused is None or any(map(named_parameters, internals.children(block)))
+        return self._refused is None or any(map(named_parameters, children(block)))
 
     def _splitter(self, block: Block) -> Splitter:
         if id(block) not in self._splitters:
@@ -92,7 +93,7 @@ class Blocks:
     def _call_graph(self, original: Method, compiled: object, *arrays: Any, **options: Any) -> Any:
         """Splits the body of a hybridized block that runs whole."""
         block = self._refused
-        if block is None or compiled is not internals.graph_of(block) or not lockstep.in_step():
+        if block is None or compiled is not graph_of(block) or not lockstep.in_step():
             return original(compiled, *arrays, **options)
         graph = operators.graph_of(compiled)
         names = graph.symbol.list_inputs()

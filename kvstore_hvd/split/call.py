@@ -14,9 +14,9 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd import mxcompat
 from kvstore_hvd.arrays import dtype_name
 from kvstore_hvd.mxcompat.autograd import needs_gradient
+from kvstore_hvd.reach import Reach, is_mxnets, setting_of
 from kvstore_hvd.split import lockstep, values
 from kvstore_hvd.split.operators import Trace
-from kvstore_hvd.split.reach import Reach, is_mxnets, setting_of
 
 
 class Call:

@@ -6,18 +6,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import mxnet as mx
 from mxnet.base import SymbolHandle, c_str
-from mxnet.gluon import Block
 
-from kvstore_hvd.mxcompat import MXNET_2
 from kvstore_hvd.mxcompat.c_api import LIB, check_call
 
 BUILD_GRAPH = "_build_cache"
-PARAMETER_DICT = dict if MXNET_2 else mx.gluon.ParameterDict
 
 
 @functools.cache
@@ -43,27 +39,6 @@ def tape_behind(array: Any) -> str:
     if LIB.MXAutogradGetSymbol(array.handle, ctypes.byref(handle)):
         return ""
     return mx.sym.Symbol(handle).tojson()
-
-
-def children(block: Block) -> list[Block]:
-    found = block._children.values()
-    return [child() for child in found] if MXNET_2 else list(found)
-
-
-def forward_hooks(block: Block) -> list[Any]:
-    return [*block._forward_pre_hooks.values(), *block._forward_hooks.values()]
-
-
-def parameters(block: Block) -> Iterator[Any]:
-    """Its own. In 1.9 some are only in its dictionary, and are no attribute."""
-    yield from block._reg_params.values()
-    if not MXNET_2:
-        yield from block._params.values()
-
-
-def graph_of(block: Block) -> Any:
-    """The CachedOp of a hybridized block that has been called, or None."""
-    return vars(block).get("_cached_op")
 
 
 def graph_takes_data(block: Any) -> list[bool]:

@@ -11,23 +11,16 @@ Transforms draw from a stream of each rank's own, which leaves the script's gene
 ranks. Samples that cannot be pickled are loaded by every rank, from those generators.
 
 A data set may keep a state, such as a generator of its own or a place in a stream, and then all
-ranks would load the same samples. So each loader's first batch is a trial, and if that shows a
-state, the first rank loads alone, as one process does:
-
-    no workers, or threads   the first rank loads all of it, and the others their shares again.
-    worker processes         a worker of the second rank loads it twice.
-
-Both compare the script's own generators too, since a rare transform may leave a batch unchanged.
+ranks would load the same samples. Once data_state.py has found one, the first rank loads alone, as
+one process does.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import itertools
 import pickle
-import random
 import threading
 import weakref
 import zlib
@@ -35,7 +28,6 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.pool import Pool, ThreadPool
 from typing import Any, Callable, NamedTuple
 
-import numpy as np
 import wrapt
 from mxnet.gluon.data import DataLoader, Dataset
 
@@ -44,13 +36,13 @@ from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel.balancer import Balancer
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import generators, loaders
-from kvstore_hvd.plans.layout import Span, even_spans
+from kvstore_hvd.plans.layout import Span
 from kvstore_hvd.process import log
-from kvstore_hvd.randomness import held
-from kvstore_hvd.randomness.state import State, Stream
-from kvstore_hvd.split import agreement, iterators, lockstep, parcels
+from kvstore_hvd.reach import DataReach
+from kvstore_hvd.split import agreement, data_state, iterators, lockstep, parcels
 from kvstore_hvd.split.effects import roles
 from kvstore_hvd.split.parcels import UnsendableError
+from kvstore_hvd.training.loading import load_in_worker
 
 _passes = itertools.count()
 _thread = threading.local()
@@ -91,15 +83,18 @@ def _divided(
     indices: Sequence[Any],
 ) -> list[Any]:
     """A batch's samples, which each rank has helped to load unless the data set has a state."""
-    if _is_shared(dataset):
-        roles.divided_data_sets.update([Dataset, type(dataset)])  # it may wrap another
+    if not lockstep.in_step() or loaders.only_looks_up(dataset):
+        return _all_alone(dataset, indices)
+    roles.divided_data_sets.update([Dataset, type(dataset)])  # it may wrap another
     if _has_state.get(loader):
         span = 0, 0 if group.rank else len(indices)
-    elif loader in _has_state or len(indices) < 2 or not _is_shared(dataset):
+    elif loader in _has_state or len(indices) < 2:
         span = balancer.spans(len(indices))[group.rank]
     else:
-        return _samples_on_trial(group, loader, dataset, indices)
-    return _samples(group, dataset, indices, span, loader if isinstance(loader, Pool) else None)
+        shares, has_state = data_state.try_shares(group, dataset, indices, next(_passes))
+        _note_state(group, loader, type(dataset).__name__, has_state)
+        return _opened(shares, dataset, indices)
+    return _samples(group, loader, dataset, indices, span)
 
 
 def _agreed(group: Group, indices: Sequence[Any]) -> Sequence[Any]:
@@ -112,76 +107,36 @@ def _agreed(group: Group, indices: Sequence[Any]) -> Sequence[Any]:
     return indices
 
 
-def _is_shared(dataset: Any) -> bool:
-    return lockstep.in_step() and not loaders.only_looks_up(dataset)
-
-
 def _samples(
-    group: Group, dataset: Any, indices: Sequence[Any], span: Span, threads: Pool | None
+    group: Group, loader: DataLoader | Pool, dataset: Any, indices: Sequence[Any], span: Span
 ) -> list[Any]:
-    """All of them, of which this rank loads the `span`."""
-    if _is_shared(dataset):
-        load = functools.partial(_load, group.rank, dataset, indices[slice(*span)], threads)
-        with randomness.for_loading(group.rank):
-            own = parcels.pack(load)
-        return _opened(group.gather_objects(own), dataset, indices)
-    return _all_alone(dataset, indices)
+    """All of them, of which this rank loads the `span`. If that changes the data set on any rank,
+    it is undone, and the first rank loads the batch again."""
+    threads = loader if isinstance(loader, Pool) else None
+    load = functools.partial(_load, group.rank, dataset, indices[slice(*span)], threads)
+    with randomness.for_loading(group.rank):
+        reach = DataReach([dataset] if _has_state.get(loader) is False else [])
+        own = parcels.pack(load)
+        if has_changed := reach.has_changed():
+            reach.undo()
+    shares, changes = zip(*group.gather_objects((own, has_changed)))
+    if not any(changes):
+        return _opened(shares, dataset, indices)
+    _note_state(group, loader, type(dataset).__name__, True)
+    return _samples(group, loader, dataset, indices, (0, 0 if group.rank else len(indices)))
 
 
-def _samples_on_trial(
-    group: Group, loader: DataLoader | Pool, dataset: Any, indices: Sequence[Any]
-) -> list[Any]:
-    """Finds out whether the data set has a state. Both loads of a share draw the same numbers."""
-
-    def load(span: Span) -> tuple[bytes, set[bytes]]:
-        before = _states(own_generators)
-        stream = Stream(scripts.branch(f"loading {span} in trial {trial}"))
-        stream.swap()
-        try:
-            parcel = parcels.pack(lambda: [dataset[index] for index in indices[slice(*span)]])
-        finally:
-            stream.swap()
-        return parcel, _states(own_generators) - before
-
-    own_generators, spans = _own_generators(), even_spans(len(indices), group.size)
-    scripts, trial = State.read(), next(_passes)
-    own = list(map(load, [spans[group.rank]] if group.rank else spans))
-    whole, *others = group.gather_objects(own)
-    _has_state[loader] = whole[1:] != [outcome for (outcome,) in others]
-    samples = _opened([parcel for parcel, _ in whole], dataset, indices)
-    if _has_state[loader] and group.rank == 0:
-        _say_undivided(type(dataset).__name__)
-    return samples
-
-
-def _differs_when_repeated(*task: Any) -> bool:
-    """The trial in a worker process. It covers the batchify function, which runs there too."""
-
-    def load() -> bytes:
-        return parcels.pack(lambda: pickle.loads(randomness.run_seeded(*task)))
-
-    first, own_generators = load(), _own_generators()
-    before = _states(own_generators)
-    return load() != first or _states(own_generators) != before
-
-
-def _own_generators() -> list[Any]:
-    """All but the global ones. A data set may reach its own by a closure or a module's variable."""
-    shared = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
-    # Unlike `isinstance`, this runs no code of a proxy or a lazy module.
-    found = [one for one in gc.get_objects() if issubclass(type(one), held.KINDS)]
-    return [one for one in found if held.is_generator(one) and one not in shared]
-
-
-def _states(own_generators: Sequence[Any]) -> set[bytes]:
-    return {pickle.dumps(held.state_of(one)) for one in own_generators}
+def _note_state(group: Group, loader: DataLoader | Pool, name: str, has_state: bool) -> None:
+    _has_state[loader] = has_state
+    if has_state and group.rank == 0:
+        _say_undivided(name)
 
 
 @functools.cache
 def _say_undivided(name: str) -> None:
     log.trace(
-        f"kvstore_hvd: --split loads a {name} on one rank, since its samples depend on more than "
-        "their indices and the global generators. The result is right, and the loading no faster."
+        f"kvstore_hvd: --split loads a {name} on one rank, since it has a state, such as a "
+        "generator, a count or a cache. The result is right, and the loading no faster."
     )
 
 
@@ -258,23 +213,22 @@ class _SharedPool:
         task = self._seeds, place, load, *arguments
         if self._pool not in _has_state and lockstep.in_step():
             self._hold_trial(task)
+        run: Method = load_in_worker
         if _has_state.get(self._pool):
-            owner = 0
-        submit = functools.partial(self._pool.apply_async, randomness.run_seeded, task)
+            owner, run = 0, randomness.run_seeded
+        submit = functools.partial(self._pool.apply_async, run, task)
         begun = submit() if owner == self._group.rank else None
         return _Result(functools.partial(self._hand_out, owner, begun, submit))
 
     def _hold_trial(self, task: tuple[Any, ...]) -> None:
         differs = False
         if self._group.rank == 1:
-            trial = self._pool.apply_async(_differs_when_repeated, task)
+            trial = self._pool.apply_async(data_state.try_in_worker, task)
             try:
                 differs = trial.get(self._timeout and 2 * self._timeout)
             except Exception:  # The first rank's workers will meet it where one process does.
                 differs = True
-        _has_state[self._pool] = self._group.broadcast_object(differs, 1)
-        if _has_state[self._pool] and self._group.rank == 0:
-            _say_undivided("DataLoader")
+        _note_state(self._group, self._pool, "DataLoader", self._group.broadcast_object(differs, 1))
 
     def _by_threads(self, load: Method, arguments: tuple[Any, ...]) -> object:
         """Threads share the script's generators, so they may run only while the script waits."""

@@ -16,8 +16,8 @@ import mxnet as mx
 from mxnet.gluon import Block, Parameter
 from mxnet.ndarray import NDArray
 
-# Longer containers are data, such as a vocabulary, and would be slow to walk in every call.
-LONGEST = 1000
+from kvstore_hvd.reach import LONGEST
+
 _OPAQUE = (
     *(NDArray, Block, Parameter, mx.sym.Symbol),
     *(type, types.ModuleType, types.FunctionType, types.MethodType),

@@ -7,7 +7,7 @@ epoch, not on the worker that happens to load it.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable
 
 from mxnet.gluon.data import BatchSampler, DataLoader
@@ -15,6 +15,8 @@ from mxnet.gluon.data import BatchSampler, DataLoader
 from kvstore_hvd import hooks, randomness
 from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import loaders
+from kvstore_hvd.randomness import held
+from kvstore_hvd.reach import DataReach
 from kvstore_hvd.training import sampler as samplers
 from kvstore_hvd.training.batches import Batches, Counted, drawing
 from kvstore_hvd.training.loading_threads import ThreadedPass
@@ -71,7 +73,7 @@ def _hook_prefetching() -> None:
                 vars(prefetcher).setdefault(_THREADS, ThreadedPass(pool)).submit(*seeding, call)
             )
         else:
-            result = pool.apply_async(randomness.run_seeded, (*seeding, *call))
+            result = pool.apply_async(load_in_worker, (*seeding, *call))
         loaders.expect(prefetcher, result)
 
     @wrap(loaders.Prefetcher, "__next__")
@@ -88,6 +90,12 @@ def _hook_prefetching() -> None:
             batches.close()
 
     hooks.assign(loaders.Prefetcher, "__del__", close, "Notes that the script has left a pass.")
+
+
+def load_in_worker(seeds: Sequence[int], place: Sequence[int], *call: Any) -> Any:
+    """A worker's task, which also seeds the generators that the data set holds."""
+    with held.branched(DataReach(loaders.used_by(*call)).generators, place):
+        return randomness.run_seeded(seeds, place, *call)
 
 
 def _batches_of(prefetcher: object) -> Batches | None:

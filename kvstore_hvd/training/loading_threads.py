@@ -2,8 +2,8 @@
 
 MXNet has generators for each thread, which we seed. But all threads share NumPy's and Python's,
 and take from them in no fixed order. So a pass loads its first batch while the script waits, with
-those seeded too. If it has drawn from them, so are all its other batches. Otherwise they are
-fetched ahead as usual.
+those seeded too. If it has drawn from them, or the data set holds a generator, so are all its
+other batches. Otherwise they are fetched ahead as usual.
 """
 
 from __future__ import annotations
@@ -14,7 +14,10 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from kvstore_hvd import messages, randomness
+from kvstore_hvd.mxcompat import loaders
+from kvstore_hvd.randomness import held
 from kvstore_hvd.randomness.draw_log import GENERATORS
+from kvstore_hvd.reach import DataReach
 
 
 class ThreadedPass:
@@ -45,9 +48,9 @@ class ThreadedPass:
             self._draws = has_drawn
             if has_drawn:
                 messages.warn(
-                    "This data set draws from NumPy's or Python's generator, which threads share. "
-                    "So that a run can be repeated, its batches are not fetched ahead. Leave out "
-                    "thread_pool=True, and worker processes will fetch them."
+                    "This data set draws from a generator of NumPy's or Python's, which threads "
+                    "share. So that a run can be repeated, its batches are not fetched ahead. "
+                    "Leave out thread_pool=True, and worker processes will fetch them."
                 )
         self._fetch_ahead()
         return batch
@@ -58,13 +61,15 @@ class ThreadedPass:
 
 
 def _load_alone(seeds: Sequence[int], place: Sequence[int], *call: Any) -> tuple[object, bool]:
-    randomness.seed_worker(seeds, place)
-    before = _states()
-    return call[0](*call[1:]), _states() != before
+    randomness.seed_thread(seeds, place)
+    randomness.seed_shared(seeds, place)
+    before, own = _states(), DataReach(loaders.used_by(*call)).generators
+    with held.branched(own, place):
+        return call[0](*call[1:]), bool(own) or _states() != before
 
 
 def _load_ahead(seeds: Sequence[int], place: Sequence[int], *call: Any) -> object:
-    randomness.seed_worker(seeds, place, in_thread=True)
+    randomness.seed_thread(seeds, place)
     return call[0](*call[1:])
 
 

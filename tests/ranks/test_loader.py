@@ -250,6 +250,23 @@ def test_ranks_with_one_seed_draw_other_noise_in_their_transforms(kv):
     assert np.random.rand() == np.random.RandomState(0).rand()
 
 
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, THREAD], ids=str)
+@pytest.mark.filterwarnings("ignore:This data set draws")
+def test_generators_that_a_data_set_holds_repeat_no_number_and_resume(kv, folder, options):
+    def make():
+        own = np.random.RandomState(0), np.random.default_rng(0), random.Random(0)
+        data = SimpleDataset(range(12)).transform(lambda _: np.array([g.random() for g in own]))
+        return DistributedLoader(DataLoader(data, 6, **options), kv)
+
+    loader, state = make(), model(kv)
+    first = [part.asnumpy() for part in loader]
+    checkpoint.save(folder, *state, loader)
+    second = [part.asnumpy() for part in loader]
+    assert len(np.unique(kv.allgather_object(first + second))) == 2 * 12 * 3
+    checkpoint.load(folder, *state, loader := make())
+    np.testing.assert_array_equal([part.asnumpy() for part in loader], second)
+
+
 class Shards(mx.io.DataIter):
     """Each reset goes on to the next shard, and a loop begins with one."""
 

@@ -77,6 +77,37 @@ for way, options in WAYS.items():
     for kind in (from_own, seldom):
         drawn = loader(kind, **options)
         found[f"same: {way}, {kind.__name__}"] = [plain(list(drawn)) for _ in range(2)]
+
+# Its first batch shows nothing of its state, which `kind` chooses.
+class Stateful(gluon.data.Dataset):
+    def __init__(self, kind):
+        self.kind, self.calls, self.visits = kind, 0, np.zeros(23)
+        self.ticks = itertools.count() if kind == "iterator" else None
+        self.generator = random.Random(0)
+
+    def __len__(self):
+        return 23
+
+    def __getitem__(self, index):
+        if self.kind == "count":
+            self.calls += 1
+            return self.calls // 20
+        if self.kind == "visits":
+            self.visits[index] += 1
+            return self.visits[index] - 1
+        if self.kind == "iterator":
+            return next(self.ticks) // 20
+        return self.generator.random() if index > 14 else 0
+
+for way, options in WAYS.items():
+    options = {**options, "num_workers": 1} if options else {}
+    for kind in ("count", "visits", "iterator", "late generator"):
+        drawn = DataLoader(Stateful(kind).transform(np.float32), 7, **options)
+        passes = [sum(plain(list(drawn)), []) for _ in range(2)]
+        if (way, kind) == ("processes", "late generator"):
+            found["noise: late"] = [[row] * 3 for one in passes for row in one[15:]]
+        else:
+            found[f"same: {way}, {kind}"] = passes
 drawn = loader(np.float32, batchify_fn=numbered, num_workers=1, prefetch=1)
 found["same: a batchify function with a state"] = [plain(next(iter(drawn))), plain(list(drawn))]
 locked = loader(lambda index: (index, threading.Lock()), batchify_fn=lambda rows: rows[-1][0])
@@ -168,7 +199,8 @@ def test_each_sample_is_loaded_once(found):
 
 def test_transforms_repeat_no_number(found):
     for rows in of_kind("noise", found[1][0]).values():
-        assert [len(set(column)) for column in zip(*rows)] == [46] * 3
+        assert [len(set(column)) for column in zip(*rows)] == [len(rows)] * 3
+        assert len(rows) in (16, 46)
 
 
 def test_a_sampler_with_a_generator_of_its_own_loses_no_sample(found):

@@ -5,17 +5,17 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-import random
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from mxnet.gluon.data import DataLoader, Dataset
 
 from kvstore_hvd import job, messages, randomness
 from kvstore_hvd.mxcompat import loaders
 from kvstore_hvd.plans.layout import even_spans
+from kvstore_hvd.randomness import held
+from kvstore_hvd.reach import DataReach
 from kvstore_hvd.store import Horovod
 from kvstore_hvd.training import loading, passes
 from kvstore_hvd.training.loader import empty, orders, parts
@@ -275,13 +275,11 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
 
     def _load_apart(self, indices: loading.Placed) -> Any:
         """Keeps the transforms off the script's generators, which may be alike on all ranks."""
-        with randomness.for_loading(self._rank):
+        dataset = loaders.dataset(self._source)
+        own = DataReach([dataset, loaders.batchify(self._source)]).generators
+        with randomness.for_loading(self._rank), held.branched(own, indices.place):
             # MXNet's generators take milliseconds to seed, so they just go on in this stream.
-            # By np.random.seed, initializers would take NumPy for seeded by the script.
-            _, for_numpy, for_python = indices.seeds
-            np.random.set_state(np.random.RandomState([for_numpy, *indices.place]).get_state())
-            random.seed(repr((for_python, indices.place)))
-            dataset = loaders.dataset(self._source)
+            randomness.seed_shared(indices.seeds, indices.place)
             return loaders.make_batch(self._source, [dataset[index] for index in indices])
 
     def _is_empty(self, delivery: Delivery) -> bool:

@@ -3,7 +3,8 @@
 A block may count its calls, keep an array in an attribute, or append one to a list of the script's.
 A trial must leave no trace of that, and an array that leaves a split call by such a side door must
 be joined like an output. So we walk from the block through its children, its attributes, its hooks
-and the globals and closures of the script's own functions, and note what each place holds.
+and the globals and closures of the script's own functions, and note what each place holds. The
+same walk finds the state of a data set.
 """
 
 from __future__ import annotations
@@ -14,23 +15,25 @@ import dis
 import functools
 import itertools
 import operator
+import pickle
 import random
 import sys
 import sysconfig
 import types
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from mxnet.gluon import Block, Parameter
+from mxnet.gluon.data import Dataset
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.mxcompat import blocks
 from kvstore_hvd.randomness import held
-from kvstore_hvd.split import internals
-from kvstore_hvd.split.values import LONGEST
 
+# Longer containers are data, such as a vocabulary, and would be slow to walk in every call.
+LONGEST = 1000
 _ABSENT = object()
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, np.ndarray})
 _NAMESPACES = types.SimpleNamespace, argparse.Namespace
@@ -52,10 +55,12 @@ class _Entries:
     def write(self, key: Any, value: Any) -> None:
         self.holder[key] = value
 
+    def has_changed(self) -> bool:
+        now, before = self.read().values(), self.before.values()
+        return len(now) != len(before) or not all(map(operator.is_, now, before))
+
     def changes(self) -> dict[Any, Any]:
-        now, before = self.read(), self.before
-        if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
-            return {}
+        now, before = self.read() if self.has_changed() else {}, self.before
         return {key: value for key, value in now.items() if before.get(key, _ABSENT) is not value}
 
     def undo(self) -> None:
@@ -117,7 +122,8 @@ class Reach:
         self.settings: list[Hashable] = []
         self.seen: dict[int, object] = {}  # which keeps the ids from being used again
         self._sets: list[tuple[set[Any], set[Any]]] = []
-        self._generators: list[tuple[Any, Any]] = []
+        self.generators: list[Any] = []
+        self._states: list[Any] = []  # of those
         self._global_states = np.random.get_state(), random.getstate()
         self._waiting = collections.deque(roots)
         while self._waiting:
@@ -132,7 +138,7 @@ class Reach:
         for found, before in self._sets:
             found.clear()
             found.update(before)
-        for generator, state in self._generators:
+        for generator, state in zip(self.generators, self._states):
             held.set_state(generator, state)
         np.random.set_state(self._global_states[0])
         random.setstate(self._global_states[1])
@@ -149,12 +155,13 @@ class Reach:
             self._watch(_Items(value), has_settings=False)
         elif isinstance(value, (dict, tuple, set)):
             self._visit_container(value)
-        elif isinstance(value, internals.PARAMETER_DICT):
+        elif isinstance(value, blocks.PARAMETER_DICT):
             self._waiting += value.values()
         elif isinstance(value, types.ModuleType) and _is_scripts(value.__name__):
             self.places.append(_Entries(vars(value)))  # `_visit_modules` walks those that matter
         elif held.is_generator(value):
-            self._generators.append((value, held.state_of(value)))
+            self.generators.append(value)
+            self._states.append(held.state_of(value))
         elif isinstance(value, types.MethodType):
             self._waiting += value.__self__, value.__func__
         elif isinstance(value, functools.partial):
@@ -163,11 +170,14 @@ class Reach:
             self._visit_function(value)
         elif isinstance(value, type):
             self._visit_class(value)
-        elif isinstance(value, _NAMESPACES) or _is_scripts(type(value).__module__):
+        elif self._looks_into(value):
             self._waiting += getattr(value, "__dict__", None), type(value)
         else:
             return
         self.seen[id(value)] = value
+
+    def _looks_into(self, value: object) -> bool:
+        return isinstance(value, _NAMESPACES) or _is_scripts(type(value).__module__)
 
     def _visit_container(self, value: Any) -> None:
         if len(value) > LONGEST:
@@ -182,9 +192,9 @@ class Reach:
     def _visit_block(self, block: Block) -> None:
         self.blocks.append(block)
         self.places.append(_Entries(vars(block)))
-        own, hooks = blocks.attributes(block).values(), internals.forward_hooks(block)
-        self._waiting += *internals.children(block), *internals.parameters(block), *hooks
-        self.settings.append((len(hooks), internals.graph_of(block) is None))
+        own, hooks = blocks.attributes(block).values(), blocks.forward_hooks(block)
+        self._waiting += *blocks.children(block), *blocks.held_parameters(block), *hooks
+        self.settings.append((len(hooks), blocks.graph_of(block) is None))
         if is_mxnets(block):  # whose own settings cannot matter, unlike a mask or a Lambda's code
             self._waiting += (v for v in own if isinstance(v, (NDArray, list)) or callable(v))
         else:
@@ -228,6 +238,32 @@ class Reach:
         if has_settings:
             switches = (v for v in place.before.values() if isinstance(v, (int, float)))
             self.settings += map(setting_of, switches)
+
+
+class DataReach(Reach):
+    """For a data set, whose transforms may lie within a library's wrappers."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.has_iterator = False  # whose place can be neither read nor put back
+        super().__init__(roots)
+
+    def has_changed(self) -> bool:
+        return (
+            any(place.has_changed() for place in self.places)
+            or any(found != before for found, before in self._sets)
+            or pickle.dumps(list(map(held.state_of, self.generators))) != pickle.dumps(self._states)
+        )
+
+    def _looks_into(self, value: object) -> bool:
+        module = type(value).__module__ or ""
+        self.has_iterator |= module in ("builtins", "itertools") and isinstance(value, Iterator)
+        is_wrapper = isinstance(value, Dataset) or module.startswith("mxnet.gluon.data")
+        return is_wrapper or super()._looks_into(value)
+
+    def _visit_block(self, block: Block) -> None:
+        """Without MXNet's own fields, which a transform sets in its first call."""
+        self._waiting += *blocks.children(block), type(block)
+        self._watch(_Entries(vars(block), blocks.attributes(block)))
 
 
 def setting_of(value: object) -> Hashable:
