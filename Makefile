@@ -70,7 +70,8 @@ toolkits: setup .venv-toolkits/.ready
 # Sockeye names another MXNet.
 .venv-toolkits/.ready: | old-python
 	$(BIN)/python -m pip install --quiet --target $(@D) "numpy<1.24" gluonts==0.13.9 pandas==1.5.3 \
-		"pydantic==1.10.*" gluoncv==0.10.5.post0 "opencv-python<4.9" sacrebleu==1.4.14
+		"pydantic==1.10.*" gluoncv==0.10.5.post0 "opencv-python<4.9" sacrebleu==1.4.14 \
+		netCDF4 "tables<3.10"
 	$(BIN)/python -m pip install --quiet --target $(@D) --no-deps sockeye==2.3.24
 	touch $@
 

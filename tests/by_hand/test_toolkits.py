@@ -10,6 +10,7 @@ import mxnet as mx
 import pytest
 from harness.launch import ROOT, run
 from kit import assert_array_equal
+from split import runs
 
 pytestmark = pytest.mark.by_hand
 EXAMPLES = ROOT / "examples" / "toolkits"
@@ -24,12 +25,12 @@ def python(*arguments, cwd, ranks=0):
 
 def test_gluonts_stays_in_step_through_all_its_decisions(tmp_path):
     python(ROOT / "tests" / "jobs" / "forecaster.py", tmp_path, cwd=tmp_path, ranks=3)
-    for runs in zip(*(json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(3))):
-        alike = runs[0]["alike"]
-        assert [one["alike"] for one in runs] == [alike] * 3
+    for ranks in zip(*(json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(3))):
+        alike = ranks[0]["alike"]
+        assert [one["alike"] for one in ranks] == [alike] * 3
         assert (len(alike["losses"]), alike["steps"]) == (8, 8 * 3 - 1)
         assert alike["rates"][-1] < alike["rates"][0]
-        assert len({window for one in runs for window in one["windows"]}) == 9
+        assert len({window for one in ranks for window in one["windows"]}) == 9
 
 
 def test_gluonts_gives_each_rank_a_gpu_of_its_own(tmp_path):
@@ -89,3 +90,36 @@ def test_sockeye_learns_to_copy(tmp_path, prepared):
     )
     for name in first:
         assert_array_equal(first[name].asnumpy(), second[name].asnumpy())
+
+
+def test_pandas_and_netcdf_leave_one_processs_files_under_split(tmp_path):
+    script = """
+        import netCDF4, pandas, tables
+        from kvstore_hvd import job
+        rank = job.running.world.rank if job.running else 0
+
+        for step in range(3):
+            row = pandas.DataFrame({"step": [step], "rank": [rank]})
+            row.to_hdf("log.h5", "log", append=True)
+            seen = pandas.read_hdf("log.h5", "log").values.tolist()
+            with netCDF4.Dataset("log.nc", mode="a" if step else "w") as file:
+                if not step:
+                    file.createVariable("rank", "i4", file.createDimension("step"))
+                file["rank"][len(file["rank"])] = rank
+                assert isinstance(file.createGroup(f"group {step}"), netCDF4.Dataset)
+            with netCDF4.Dataset(filename="log.nc") as file:
+                seen += file["rank"][:].tolist()
+            assert not job.running or job.running.world.gather_objects(seen) == [seen] * 3
+            print(seen)
+        with tables.open_file("new.h5", "w") as file:
+            print(file.filename, file.create_array("/", "rank", [rank]).read())
+            try:
+                tables.open_file("new.h5")
+            except ValueError as error:
+                print(error)
+        print(tables.is_hdf5_file("new.h5"))
+    """
+    env = {"PYTHONPATH": os.environ["TOOLKITS"]}
+    alone, split = (way(tmp_path, script, env=env).check() for way in (runs.alone, runs.split))
+    assert (split.stdout, split.files()) == (alone.stdout, alone.files())
+    assert "[[0, 0], [1, 0], [2, 0], 0, 0, 0]" in alone.stdout

@@ -1,4 +1,4 @@
-"""The files of SQLite, HDF5 and LMDB, which compiled code reads and changes while they are open.
+"""The files of SQLite, HDF5, netCDF and LMDB, which compiled code changes while they are open.
 
 A script reads back through the handle by which it writes, so every rank needs a file that works.
 Rank 0 has the real one, and the other ranks make the same changes to private copies. Anything may
@@ -26,7 +26,7 @@ from kvstore_hvd.split.effects.roles import Role
 
 Opener = Callable[[Any], Any]
 _READ_ONLY = (
-    'If it is only read, open it with mode "r" for h5py, readonly=True for lmdb, or a URI with '
+    'If it is only read, open it with mode "r", with readonly=True for lmdb, or by a URI with '
     "mode=ro for sqlite3."
 )
 
@@ -34,7 +34,9 @@ _READ_ONLY = (
 def install() -> None:
     wrapt.register_post_import_hook(_adapt_h5py, "h5py")
     wrapt.register_post_import_hook(_adapt_lmdb, "lmdb")
+    wrapt.register_post_import_hook(_adapt_netcdf, "netCDF4")
     wrapt.register_post_import_hook(_adapt_sqlite, "sqlite3")
+    wrapt.register_post_import_hook(_adapt_tables, "tables")
 
 
 def _adapt_sqlite(sqlite3: ModuleType) -> None:
@@ -66,20 +68,32 @@ def _adapt_h5py(h5py: ModuleType) -> None:
         original: Method, file: object, name: Any, mode: str = "r", *args: Any, **kwargs: Any
     ) -> None:
         """Only rank 0 writes to the real file."""
-
-        def opener(path: Any) -> None:
-            original(file, path, mode, *args, **kwargs)
-
-        if not paths.name_of(name):  # such as a file object
-            opener(name)
-        elif mode == "r":
-            _for_reading("h5py.File()", name, opener)
-        else:
-            _for_writing("h5py.File()", name, opener, keeps_content=mode in ("a", "r+"))
+        _by_mode(
+            "h5py.File()", name, mode, lambda path: original(file, path, mode, *args, **kwargs)
+        )
 
     stock = h5py.File.filename.fget
     filename = property(lambda file: private.original_of(stock(file)))
     hooks.assign(h5py.File, "filename", filename, "A copy goes by the real file's name.")
+
+
+def _adapt_tables(tables: ModuleType) -> None:
+    """PyTables also serves pandas. The hook lies below the place where a File notes its name."""
+
+    @hooks.wrap(tables.File, "_g_new")
+    def connect(original: Method, file: object, name: Any, mode: str, **options: Any) -> None:
+        """Only rank 0 writes to the real file."""
+        _by_mode("PyTables", name, mode, lambda path: original(file, path, mode, **options))
+
+
+def _adapt_netcdf(netcdf: ModuleType) -> None:
+    def connect(original: Method, filename: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        what = "netCDF4.Dataset()"
+        return _by_mode(what, filename, mode, lambda path: original(path, mode, *args, **kwargs))
+
+    # A subclass would not be the base of the library's own Group.
+    proxy = wrapt.FunctionWrapper(netcdf.Dataset, lambda kind, _, a, k: connect(kind, *a, **k))
+    hooks.assign(netcdf, "Dataset", proxy, "Only rank 0 writes to the real file.")
 
 
 def _adapt_lmdb(lmdb: ModuleType) -> None:
@@ -104,6 +118,14 @@ def _adapt_lmdb(lmdb: ModuleType) -> None:
     proxy = wrapt.FunctionWrapper(lmdb.Environment, connect)
     for name in ("open", "Environment"):
         hooks.assign(lmdb, name, proxy, "Only rank 0 writes to the real database.")
+
+
+def _by_mode(what: str, path: Any, mode: str, opener: Opener) -> Any:
+    if not paths.name_of(path):  # such as a file object
+        return opener(path)
+    if mode in ("r", "rs"):
+        return _for_reading(what, path, opener)
+    return _for_writing(what, path, opener, keeps_content=str(mode).startswith(("a", "r+")))
 
 
 def _for_reading(what: str, path: Any, opener: Opener) -> Any:
