@@ -63,7 +63,9 @@ def test_a_script_leaves_what_one_process_does(tmp_path, temporary, server):
 
     split = runs.split(tmp_path, SCRIPT, url, by="launch", **options)
 
-    assert re.sub(CLOCK, "", split.stderr) == re.sub(CLOCK, "", alone.stderr), split.stderr
+    stderr, notes = re.subn("kvstore_hvd: --split loads .* on one rank.*\n", "", split.stderr)
+    assert notes == 1  # for the data set with a cache
+    assert re.sub(CLOCK, "", stderr) == re.sub(CLOCK, "", alone.stderr), split.stderr
     assert (split.status, split.stdout) == (3, alone.stdout)
     assert server.requests == requests
     assert split.files() == alone.files()

@@ -35,6 +35,7 @@ class _Shared(NamedTuple):
 
     inode: int  # the number may have been closed behind our back, and given to another file
     when_closed: Callable[[], None] | None
+    may_be_mapped: bool
 
 
 _shared: dict[int, _Shared] = {}
@@ -149,9 +150,7 @@ def _open_together(path: Any, flags: int, real: Method) -> int:
         paths.read_together("open()", path, functools.partial(_fill, fd))
     if flags & os.O_TMPFILE == os.O_TMPFILE:  # the path is only its folder
         return _share(fd)
-    end_writing = paths.begin_writing(paths.name_of(path))
-    # A memory map of the file may outlive the descriptor.
-    return _share(fd, None if flags & os.O_RDWR else end_writing)
+    return _share(fd, paths.begin_writing(paths.name_of(path)), bool(flags & os.O_RDWR))
 
 
 def _fill(fd: int, path: Any) -> None:
@@ -167,8 +166,10 @@ def _scratch() -> int:
     return fd
 
 
-def _share(fd: int, when_closed: Callable[[], None] | None = None) -> int:
-    _shared[fd] = _Shared(posix.fstat(fd).st_ino, when_closed)
+def _share(
+    fd: int, when_closed: Callable[[], None] | None = None, may_be_mapped: bool = False
+) -> int:
+    _shared[fd] = _Shared(posix.fstat(fd).st_ino, when_closed, may_be_mapped)
     return fd
 
 
@@ -182,9 +183,16 @@ def _closing(fd: int) -> Iterator[None]:
     shared = _shared.pop(fd) if _is_shared(fd) else None
     yield
     if shared and sys.exc_info()[0] is None and roles.is_together():
-        meetings.meet("the closing of a file")
-        if shared.when_closed:
+        # A memory map outlives the descriptor, and goes on changing the file.
+        is_mapped = shared.may_be_mapped and _is_mapped(shared.inode)
+        differ = meetings.meet("the closing of a file", is_mapped)
+        if shared.when_closed and not (is_mapped or differ):
             shared.when_closed()
+
+
+def _is_mapped(inode: int) -> bool:
+    with io.FileIO("/proc/self/maps") as maps:
+        return f" {inode} ".encode() in maps.readall()
 
 
 class _SharedFile(io.FileIO):

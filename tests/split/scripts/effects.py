@@ -142,6 +142,11 @@ def formats():
     lag(1)
     mapped += 1
     show(mapped, np.fromfile("a.bin"))
+    os.close((made := tempfile.mkstemp())[0])
+    os.remove(made[1])
+    if WORLD:  # A closed file needs no more care, unless it is mapped.
+        is_changing = sys.modules["kvstore_hvd.split.effects.paths"].is_changing
+        assert [is_changing(os.path.abspath(name)) for name in (made[1], "a.bin")] == [False, True]
     Image.new("L", (2, 2), 7).save("a.png")
     show(np.asarray(Image.open("a.png")).sum())
     for _ in range(2):
