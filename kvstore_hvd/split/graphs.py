@@ -88,9 +88,10 @@ def without_noise(operator: str, settings: dict[str, Any], quantile: float) -> d
         return {"p": "0"} if is_on else {}
     if draw := DRAW.fullmatch(operator):
         names = ("loc", "scale") if draw[1] == "normal" else ("low", "high")
-        given = [str(settings.get(name)) for name in names]  # None where an array stands for it
-        usual = (float(default if text == "None" else text) for default, text in enumerate(given))
-        return dict(zip(names, map(str, held_at(draw[1], next(usual), next(usual), quantile))))
+        first, second = (str(settings.get(name, default)) for default, name in enumerate(names))
+        if "None" in (first, second):  # An array stands for it, and only a number can be changed.
+            return {"scale": str(_TINY)} if draw[1] == "normal" and second != "None" else {}
+        return dict(zip(names, map(str, held_at(draw[1], float(first), float(second), quantile))))
     if operator == "LeakyReLU" and settings.get("act_type") == "rrelu":
         return {"act_type": "leaky"}
     return {}

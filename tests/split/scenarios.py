@@ -271,6 +271,14 @@ def weights_and_state_that_no_attribute_holds():
     return [*found, *kept, *state.kept, state.calls, add_side.latest]
 
 
+@scenario(only_mxnet_1=True)
+def a_weight_that_only_a_parameter_dict_holds():
+    net = Around(lambda block, hidden: hidden * block.extra["extra_scale"].data())
+    net.extra = gluon.ParameterDict("extra_")
+    net.extra.get("scale", shape=(6,), init="ones").initialize()
+    return [*train(net, sizes=[8] * 3), net.extra["extra_scale"].grad()]
+
+
 @scenario(False)
 def a_summary():
     net = mlp()
@@ -723,6 +731,18 @@ def modules_that_pass_gradients_by_hand():
         first.update()
         second.update()
     return [array for module in (first, second) for array in module.get_params()[0].values()]
+
+
+@scenario(only_mxnet_1=True)
+def an_executor_that_is_given_one_bare_gradient():
+    module = mx.mod.Module(scores_of(mx.sym.var("data")), label_names=None)
+    module.bind([("data", (7, 4))])
+    module.init_params(mx.init.Xavier())
+    (executor,) = module._exec_group.execs
+    for _ in range(3):
+        module.forward(mx.io.DataBatch([normal(7, 4)]), is_train=True)
+        executor.backward(normal(7, 2))
+    return [executor.grad_dict["first_weight"], executor.grad_dict["second_weight"]]
 
 
 @scenario(only_mxnet_1=True)
