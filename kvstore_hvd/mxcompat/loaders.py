@@ -85,8 +85,10 @@ def prefetch(loader: Any) -> int:
 
 
 def is_plain(loader: object) -> bool:
-    """Whether it is a DataLoader whose class makes its batches as MXNet's does."""
-    return getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+    """Whether it is a DataLoader whose class makes its batches as MXNet's does, and has no
+    `reset`, which might change the data."""
+    is_stock = getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+    return is_stock and not hasattr(loader, "reset")
 
 
 def in_python(loader: Any) -> Any:

@@ -313,6 +313,23 @@ def test_a_source_with_its_own_iter_gets_one_processs_calls(kv, kind):
     assert kv.rank or ours.calls == alone.calls
 
 
+def test_a_data_loader_gets_the_scripts_reset(kv):
+    class Resampled(DataLoader):
+        def __init__(self):
+            self.values = np.arange(6, dtype="float32")
+            super().__init__(SimpleDataset(range(6)).transform(self.values.__getitem__), 3)
+
+        def reset(self):
+            self.values += 10
+
+    loader = DistributedLoader(Resampled(), kv)
+    own = [part.asnumpy().tolist() for part in loader]
+    loader.reset()
+    own += [part.asnumpy().tolist() for part in loader]
+    seen = [value for parts in kv.allgather_object(own) for part in parts for value in part]
+    assert sorted(seen) == [*range(6), *range(10, 16)]
+
+
 @pytest.mark.parametrize("resets", [False, True])
 def test_a_source_with_its_own_iter_resumes(kv, folder, resets):
     found = run(kv, Shards(), folder, stop=4, resets=resets)

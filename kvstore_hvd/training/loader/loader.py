@@ -83,7 +83,7 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         in_sampler = loaders.batch_size(loaders.batch_sampler(batches))
         self.batch_size: int = getattr(batches, "batch_size", in_sampler)
         self._at = self._before = Place(has_ended=not is_data_iter(batches))
-        self._mirrors_calls = has_reset(batches) and not (is_data_iter(batches) or self._by_indices)
+        self._mirrors_calls = has_reset(batches) and not is_data_iter(batches)
         self._owes_reset = False  # whether `Module.fit` was about to reset it at the save
         self._pass: Iterator[Delivery] | None = None
         self._record: passes.Pass | None = None  # of the latest pass that has given a batch
