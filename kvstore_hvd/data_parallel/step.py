@@ -28,7 +28,7 @@ from kvstore_hvd.optim import optimizers
 from kvstore_hvd.options import is_naive_engine
 from kvstore_hvd.params.param import Param
 from kvstore_hvd.params.provenance import history
-from kvstore_hvd.reduce.codecs.error_feedback import Rollback
+from kvstore_hvd.reduce.rollback import Rollback
 
 
 class Goal(enum.Enum):
@@ -186,9 +186,7 @@ class _Step:
             new, summed = gradients.settle(self._following)
         if self._in_join:
             join.before_sum(replica, new, self._leader, self._following)
-        rollback = None
-        if new and self._may_roll_back():
-            rollback = Rollback(array for *_, array in gradients.buckets.memory())
+        rollback = Rollback(gradients.buckets.all) if new and self._may_roll_back() else None
         if new:
             gradients.sum_dense(new, self._scatters and not summed, bool(header.reads_gradients))
             if not self._leaves_last_stage(new):

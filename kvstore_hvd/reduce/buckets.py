@@ -95,6 +95,16 @@ class Bucket:
         packing.run(is_urgent=not self._group.one_host)
         return flat
 
+    def start_sum(self, priority: int) -> None:
+        """The sum of a slot with no gradient is thrown away, so it must not spend the residual."""
+        idle = []
+        if self.compression.keeps_residuals and any(one is None for one in self.gradients):
+            params = {s.param for s, one in zip(self.slots, self.gradients) if one is None}
+            idle = [(array.copy(), array) for param, _, array in self.memory() if param in params]
+        self.encoded_sum.start(priority)
+        for before, array in idle:
+            before.copyto(array)
+
     def unpack(self) -> None:
         _, (_, unpacking) = self._prepare()
         unpacking.run()

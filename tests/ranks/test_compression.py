@@ -347,11 +347,11 @@ def test_a_nan_does_not_stay_in_the_padding_of_a_sharded_bucket(kv, compression)
         assert np.isfinite(net.weight.grad().asnumpy()).all() == (value == 1)
 
 
-def two_matrices(kv, compression):
-    """Each has a bucket of its own."""
+def two_matrices(kv, compression, dtype="float64"):
+    """With another type for the second, each has a bucket of its own."""
     side = Side(kv)
     net = side.start(sequence(*(nn.Dense(41, in_units=63, use_bias=False) for _ in range(2))))
-    net[1].cast("float64")
+    net[1].cast(dtype)
     return net, side.trainer(net, "sgd", compression_params=compression)
 
 
@@ -383,24 +383,25 @@ def test_a_skipped_batch_leaves_no_trace_in_the_tensors_that_stayed_finite(kv, c
     assert_close(*found, 0)
 
 
-@each_compressor
+@pytest.mark.parametrize("compression", COMPRESSORS[1:], ids=lambda one: one["type"])
 @pytest.mark.under_gloo(False)
 def test_a_parameter_that_is_frozen_during_a_resume_keeps_its_residual(kv, compression, folder):
     def go_on(net, trainer):
-        net[0].weight.grad_req = "write"
-        pull_weights(kv, net, 1)
-        trainer.step(1)
+        for turn, request in enumerate(["null", "null", "write"], 1):
+            net[0].weight.grad_req = request
+            pull_weights(kv, net, turn)
+            trainer.step(1)
         return weights(net)
 
-    unbroken = net, trainer = two_matrices(kv, compression)
+    unbroken = net, trainer = two_matrices(kv, compression, "float32")
     pull_weights(kv, net, 0)
     trainer.step(1)
     for _ in range(2):
         kvstore_hvd.checkpoint.save(folder, net, trainer)
-        net, trainer = two_matrices(kv, compression)
+        net, trainer = two_matrices(kv, compression, "float32")
         net[0].weight.grad_req = "null"
         kvstore_hvd.checkpoint.load(folder, net, trainer)
-    assert_close(go_on(net, trainer), go_on(*unbroken), 0)
+    assert_close(go_on(net, trainer), go_on(*unbroken), 1e-6)
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e25])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
@@ -28,25 +28,6 @@ class ErrorFeedback(Codec):
     def memory(self, tensor: int) -> dict[str, NDArray]:
         start, stop = self._spans[tensor]
         return {"residual": self._residual[start:stop].reshape(self._shapes[tensor])}
-
-
-class Rollback:
-    """A codec sees only its own bucket or matrix. But a batch that overflows in one tensor has huge
-    values in others, which must not stay in their residuals when the script skips that batch."""
-
-    def __init__(self, memory: Iterable[NDArray]) -> None:
-        self._saved = [(array, array.copy()) for array in memory]
-
-    def unless_finite(self, sums: Iterable[NDArray]) -> None:
-        finite = mx.nd.ones(1, mx.cpu())
-        for array in sums:
-            values = array if array.stype == "default" else array.data
-            if values.size:
-                finite *= all_finite(values).as_in_context(mx.cpu())
-        for array, before in self._saved:
-            now = array.reshape((1, -1))
-            flag = finite.as_in_context(array.context)
-            mx.nd.where(flag, now, before.reshape((1, -1))).copyto(now)
 
 
 def all_finite(array: NDArray) -> NDArray:

@@ -24,7 +24,7 @@ class Allreduce(Reducer[Bucket]):
             if self._average and not divides_last:
                 flat /= self._group.size
             with sending.turn(bucket, flat):
-                bucket.encoded_sum.start(priority=-index)
+                bucket.start_sum(priority=-index)
             if self._average and divides_last:
                 flat /= self._group.size
             bucket.unpack()
