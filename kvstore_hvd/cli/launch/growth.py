@@ -11,6 +11,7 @@ import math
 import sys
 import time
 
+from kvstore_hvd.cli.launch.descendants import reap_orphans
 from kvstore_hvd.cli.launch.discovery import BadScriptError, Discovery, NoHostsError
 from kvstore_hvd.cli.launch.flags import CommandLine
 from kvstore_hvd.cli.launch.output import JobState, say
@@ -45,6 +46,7 @@ class Growth:
         """A list with room for the job."""
         deadline = time.monotonic() + self._patience
         while not signals:
+            reap_orphans([self.discovery.pid])
             try:
                 if (listed := self.discovery.poll()) is not None:
                     if problem := self._line.lack_of_room(listed):
@@ -109,6 +111,7 @@ class Growth:
         has_failed_early = status and not (state.has_settled or state.has_stopped_to_grow)
         if self._before and not has_failed_early:
             self._plan.worked(self._before, self._running)
+        if state.is_preempted or not has_failed_early:
             self._before = None
         return not state.is_preempted and bool(self._before or state.has_stopped_to_grow)
 
