@@ -94,7 +94,7 @@ def test_sockeye_learns_to_copy(tmp_path, prepared):
 
 def test_pandas_and_netcdf_leave_one_processs_files_under_split(tmp_path):
     script = """
-        import netCDF4, pandas, tables
+        import netCDF4, pandas, pickle, tables
         from kvstore_hvd import job
         rank = job.running.world.rank if job.running else 0
 
@@ -109,6 +109,7 @@ def test_pandas_and_netcdf_leave_one_processs_files_under_split(tmp_path):
                 assert isinstance(file.createGroup(f"group {step}"), netCDF4.Dataset)
             with netCDF4.Dataset(filename="log.nc") as file:
                 seen += file["rank"][:].tolist()
+                assert type(file) is pickle.loads(pickle.dumps(netCDF4.Dataset))
             assert not job.running or job.running.world.gather_objects(seen) == [seen] * 3
             print(seen)
         with tables.open_file("new.h5", "w") as file:

@@ -87,13 +87,22 @@ def _adapt_tables(tables: ModuleType) -> None:
 
 
 def _adapt_netcdf(netcdf: ModuleType) -> None:
-    def connect(original: Method, filename: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        what = "netCDF4.Dataset()"
-        return _by_mode(what, filename, mode, lambda path: original(path, mode, *args, **kwargs))
+    """The constructor of a compiled class cannot be replaced, so a subclass takes its name."""
+    stock = netcdf.Dataset
 
-    # A subclass would not be the base of the library's own Group.
-    proxy = wrapt.FunctionWrapper(netcdf.Dataset, lambda kind, _, a, k: connect(kind, *a, **k))
-    hooks.assign(netcdf, "Dataset", proxy, "Only rank 0 writes to the real file.")
+    class StandIn(type):
+        """The library's own subclasses, such as Group, still count as one."""
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, stock) if cls is stand_in else super().__instancecheck__(value)
+
+    def construct(file: object, filename: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
+        opener = functools.partial(stock.__init__, file)
+        _by_mode("netCDF4.Dataset()", filename, mode, lambda p: opener(p, mode, *args, **kwargs))
+
+    members = {"__init__": construct, "__module__": netcdf.__name__, "__slots__": ()}
+    stand_in = StandIn("Dataset", (stock,), members)
+    hooks.assign(netcdf, "Dataset", stand_in, "Only rank 0 writes to the real file.")
 
 
 def _adapt_lmdb(lmdb: ModuleType) -> None:
