@@ -13,6 +13,7 @@ import argparse
 import collections
 import dis
 import functools
+import inspect
 import itertools
 import operator
 import pickle
@@ -34,6 +35,7 @@ from kvstore_hvd.randomness import held
 
 # Longer containers are data, such as a vocabulary, and would be slow to walk in every call.
 LONGEST = 1000
+_MOST_SIBLINGS = 64
 _ABSENT = object()
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, np.ndarray})
 _NAMESPACES = types.SimpleNamespace, argparse.Namespace
@@ -77,19 +79,27 @@ class _Entries:
 
 
 class _Attributes(_Entries):
-    """Some attributes of a class, or a closure's cell."""
+    """Some attributes of a class, an object's slots, or a closure's cell."""
 
     def read(self) -> dict[Any, Any]:
         try:
-            return {key: getattr(self.holder, key) for key in self._keys or ()}
+            found = {key: getattr(self.holder, key, _ABSENT) for key in self._keys or ()}
         except ValueError:  # the cell is empty
             return {}
+        return {key: value for key, value in found.items() if value is not _ABSENT}
 
     def write(self, key: Any, value: Any) -> None:
         setattr(self.holder, key, value)
 
     def _remove(self, key: Any) -> None:
         delattr(self.holder, key)
+
+
+class _OwnAttributes(_Entries):
+    """Those of a block, without MXNet's own fields."""
+
+    def read(self) -> dict[Any, Any]:
+        return blocks.attributes(self.holder)
 
 
 class _Items(_Entries):
@@ -159,7 +169,7 @@ class Reach:
             self._waiting += value.values()
         elif isinstance(value, types.ModuleType) and _is_scripts(value.__name__):
             self.places.append(_Entries(vars(value)))  # `_visit_modules` walks those that matter
-        elif held.is_generator(value):
+        elif held.is_own_generator(value):
             self.generators.append(value)
             self._states.append(held.state_of(value))
         elif isinstance(value, types.MethodType):
@@ -171,13 +181,21 @@ class Reach:
         elif isinstance(value, type):
             self._visit_class(value)
         elif self._looks_into(value):
-            self._waiting += getattr(value, "__dict__", None), type(value)
+            self._visit_object(value)
         else:
             return
         self.seen[id(value)] = value
 
     def _looks_into(self, value: object) -> bool:
         return isinstance(value, _NAMESPACES) or _is_scripts(type(value).__module__)
+
+    def _visit_object(self, value: object) -> None:
+        self._waiting.append(type(value))
+        if hasattr(value, "__dict__") and len(vars(value)) <= LONGEST:
+            self._watch(_Entries(vars(value)))
+        for kind in (one for one in type(value).__mro__ if vars(one).get("__slots__")):
+            slots = [name for name, one in vars(kind).items() if inspect.ismemberdescriptor(one)]
+            self._watch(_Attributes(value, slots))
 
     def _visit_container(self, value: Any) -> None:
         if len(value) > LONGEST:
@@ -244,7 +262,8 @@ class DataReach(Reach):
     """For a data set, whose transforms may lie within a library's wrappers."""
 
     def __init__(self, roots: Iterable[object]) -> None:
-        self.has_iterator = False  # whose place can be neither read nor put back
+        self.has_iterator = False  # whose place cannot be read
+        self._siblings: dict[int, int] = {}  # by a value's id
         super().__init__(roots)
 
     def has_changed(self) -> bool:
@@ -254,6 +273,23 @@ class DataReach(Reach):
             or pickle.dumps(list(map(held.state_of, self.generators))) != pickle.dumps(self._states)
         )
 
+    def _visit(self, value: Any) -> None:
+        """One of very many is data, such as a sentence in one of many documents. To walk all of
+        those for each batch would take longer than to load it."""
+        siblings, known = self._siblings.get(id(value), 1), len(self._waiting)
+        super()._visit(value)
+        if isinstance(value, (list, tuple, dict, collections.deque)):
+            siblings *= len(value)
+        if siblings > _MOST_SIBLINGS:
+            while len(self._waiting) > known:
+                self._waiting.pop()
+        elif siblings > 1:
+            for number in range(known, len(self._waiting)):
+                self._siblings.setdefault(id(self._waiting[number]), siblings)
+
+    def _watch(self, place: _Entries, has_settings: bool = True) -> None:
+        super()._watch(place, has_settings=False)
+
     def _looks_into(self, value: object) -> bool:
         module = type(value).__module__ or ""
         self.has_iterator |= module in ("builtins", "itertools") and isinstance(value, Iterator)
@@ -261,9 +297,9 @@ class DataReach(Reach):
         return is_wrapper or super()._looks_into(value)
 
     def _visit_block(self, block: Block) -> None:
-        """Without MXNet's own fields, which a transform sets in its first call."""
+        """A transform sets some of MXNet's own fields in its first call, which is no state."""
         self._waiting += *blocks.children(block), type(block)
-        self._watch(_Entries(vars(block), blocks.attributes(block)))
+        self._watch(_OwnAttributes(block))
 
 
 def setting_of(value: object) -> Hashable:

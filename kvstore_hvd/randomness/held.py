@@ -32,6 +32,12 @@ def is_generator(value: object) -> bool:
     return isinstance(value, KINDS) and not isinstance(value, random.SystemRandom)
 
 
+def is_own_generator(value: object) -> bool:
+    """One that is not global. `from random import uniform` binds a method of that."""
+    shared = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
+    return is_generator(value) and value not in shared
+
+
 def state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state

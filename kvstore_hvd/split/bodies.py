@@ -26,7 +26,10 @@ class CutGraph:
         self._name, self._data, self._splitter = name, data, splitter
         self._inputs = graph.symbol.list_inputs()
         # Inputs are found by their names, which MXNet does not keep apart.
-        parts = graph.cut(data) if len(set(self._inputs)) == len(self._inputs) else None
+        has_names = len(set(self._inputs)) == len(self._inputs)
+        # MXNet 2.0 makes these nodes around a dynamic shape, and cannot read them back from JSON.
+        is_readable = not any("CachedOp" in operator for operator in graph.operators)
+        parts = graph.cut(data) if has_names and is_readable else None
         self._is_cut = parts is not None
         if parts:
             body, tail, self._between = parts

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import gc
 import pickle
-import random
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -33,23 +32,20 @@ def try_shares(
     """The first rank loads all shares, and each other rank its own again. Returns the first rank's
     parcels, and whether there is a state."""
 
-    def load(span: Span) -> tuple[bytes, set[int]]:
-        before = holdings.digests()
+    def load(span: Span) -> bytes:
         stream = Stream(scripts.branch(f"loading {span} in trial {salt}"))
         stream.swap()
         try:
-            parcel = parcels.pack(lambda: [dataset[index] for index in indices[slice(*span)]])
+            return parcels.pack(lambda: [dataset[index] for index in indices[slice(*span)]])
         finally:
             stream.swap()
-        return parcel, holdings.digests() - before
 
     holdings, scripts = _Holdings([dataset]), State.read()
     spans = even_spans(len(indices), group.size)
     own = list(map(load, [spans[group.rank]] if group.rank else spans))
-    whole, *others = group.gather_objects(own)
-    differs = whole[1:] != [outcome for (outcome,) in others]
-    has_state = any(group.gather_objects(differs or DataReach([dataset]).has_iterator))
-    return [parcel for parcel, _ in whole], has_state
+    has_state = holdings.have_changed() or DataReach([dataset]).has_iterator
+    (whole, *others), verdicts = zip(*group.gather_objects((own, has_state)))
+    return whole, any(verdicts) or whole[1:] != [parcel for (parcel,) in others]
 
 
 def try_in_worker(seeds: Sequence[int], place: Sequence[int], *call: Any) -> bool:
@@ -60,8 +56,7 @@ def try_in_worker(seeds: Sequence[int], place: Sequence[int], *call: Any) -> boo
         return parcels.pack(lambda: pickle.loads(randomness.run_seeded(seeds, place, *call)))
 
     first, holdings = load(), _Holdings(loaders.used_by(*call))
-    before = holdings.digests()
-    differs = load() != first or holdings.digests() != before
+    differs = load() != first or holdings.have_changed()
     return differs or holdings.reach.has_changed() or holdings.reach.has_iterator
 
 
@@ -74,11 +69,14 @@ class _Holdings:
         values = (value for place in self.reach.places for value in place.before.values())
         arrays = (one for one in values if type(one) is np.ndarray and not one.dtype.hasobject)
         self._arrays = [array for array in arrays if array.nbytes <= _LARGEST_ARRAY]
-        shared = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
         # Unlike `isinstance`, this runs no code of a proxy or a lazy module.
         found = [one for one in gc.get_objects() if issubclass(type(one), held.KINDS)]
-        self._generators = [one for one in found if held.is_generator(one) and one not in shared]
+        self._generators = list(filter(held.is_own_generator, found))
+        self._before = self._digests()
 
-    def digests(self) -> set[int]:
-        states = {zlib.crc32(pickle.dumps(held.state_of(one))) for one in self._generators}
-        return states | {zlib.crc32(array.tobytes()) for array in self._arrays}
+    def have_changed(self) -> bool:
+        return self._digests() != self._before
+
+    def _digests(self) -> list[int]:
+        states = (pickle.dumps(held.state_of(one)) for one in self._generators)
+        return [*map(zlib.crc32, states), *(zlib.crc32(one.tobytes()) for one in self._arrays)]

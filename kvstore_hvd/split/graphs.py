@@ -19,8 +19,9 @@ REDUCING = re.compile(r"sum|mean|max|min|prod|norm$|moments|std|var|dot|gemm|mat
 # Those that move or combine values along an axis and may keep the shape, with that axis's default.
 _ALONG = {
     **dict.fromkeys(("flip", "reverse", "roll", "cumsum"), None),
-    **dict.fromkeys(("take", "shuffle", "gather_nd", "advanced_indexing"), 0),
-    **dict.fromkeys(("sort", "argsort", "softmax", "log_softmax", "masked_softmax"), -1),
+    **dict.fromkeys(("take", "shuffle", "gather_nd", "advanced_indexing", "SequenceReverse"), 0),
+    **dict.fromkeys(("sort", "argsort", "softmin", "softmax", "log_softmax"), -1),
+    **dict.fromkeys(("masked_softmax", "masked_log_softmax"), -1),
 }
 BATCH_NORM = re.compile("BatchNorm|batch_norm")
 _DROPOUT = "Dropout", "RNN"
@@ -53,6 +54,8 @@ class Suspect(NamedTuple):
         ]
         if any(sum(flags) > 1 for flags in of_samples):  # a value for each pair of samples
             return True
+        if self.operator.endswith("gather_nd") and self.inputs[1][0] > 1:  # It picks within each.
+            return False
         first = of_samples[0]
         axes = range(len(first)) if self.axes is None else self.axes
         return self.output == self.inputs[0] and any(first[axis] for axis in axes)

@@ -111,19 +111,18 @@ def _samples(
     group: Group, loader: DataLoader | Pool, dataset: Any, indices: Sequence[Any], span: Span
 ) -> list[Any]:
     """All of them, of which this rank loads the `span`. If that changes the data set on any rank,
-    it is undone, and the first rank loads the batch again."""
+    only the first rank's share is one process's, and so that rank goes on to load the rest."""
     threads = loader if isinstance(loader, Pool) else None
     load = functools.partial(_load, group.rank, dataset, indices[slice(*span)], threads)
+    reach = DataReach([dataset] if _has_state.get(loader) is False else [])
     with randomness.for_loading(group.rank):
-        reach = DataReach([dataset] if _has_state.get(loader) is False else [])
         own = parcels.pack(load)
-        if has_changed := reach.has_changed():
-            reach.undo()
-    shares, changes = zip(*group.gather_objects((own, has_changed)))
+    shares, changes, (end, *_) = zip(*group.gather_objects((own, reach.has_changed(), span[1])))
     if not any(changes):
         return _opened(shares, dataset, indices)
     _note_state(group, loader, type(dataset).__name__, True)
-    return _samples(group, loader, dataset, indices, (0, 0 if group.rank else len(indices)))
+    first, rest = _opened(shares[:1], dataset, indices[:end]), indices[end:]
+    return first + _samples(group, loader, dataset, rest, (0, 0 if group.rank else len(rest)))
 
 
 def _note_state(group: Group, loader: DataLoader | Pool, name: str, has_state: bool) -> None:

@@ -11,6 +11,7 @@ import contextlib
 import contextvars
 import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import mxnet as mx
@@ -28,9 +29,11 @@ _AXES = frozenset({"axis", "axes", "dim", "dim1", "dim2", "transpose_a", "transp
 # Where the functions of mx.np and mx.npx have their axis.
 _AXIS_PLACES = {
     **dict.fromkeys(("flip", "cumsum", "sort", "argsort"), 1),
-    **dict.fromkeys(("roll", "take", "masked_softmax"), 2),
+    **dict.fromkeys(("roll", "take", "masked_softmax", "masked_log_softmax"), 2),
     **dict.fromkeys(("softmax", "log_softmax"), -4),
 }
+_SCALING = "multiply", "true_divide"
+_FAINTEST = 1e-20
 _OF_GRAPHS = "create", "invoke", "free"  # 2.0's functions behind a CachedOp
 
 
@@ -57,6 +60,7 @@ class Trace:
     def __init__(self, trial: Rules | None = None) -> None:
         self.trial = trial
         self.operators: set[Hashable] = set()
+        self.faintness = 0  # grows with the number of its small factors, and as they shrink
         self.blocks: list[str] = []  # those that are running, the outermost first
         self.suspects: list[Suspect] = []  # only in a trial
         self.has_noise = self.has_draws = self.has_batch_norm = False  # only in a trial
@@ -68,6 +72,12 @@ class Trace:
             yield
         finally:
             _trace.reset(token)
+
+    def magnitude(self, factor: Any) -> int:
+        """A factor that has grown eightfold may uncover what its trial took for rounding."""
+        size = math.frexp(max(abs(float(factor)), _FAINTEST))[1] // 3
+        self.faintness += max(-1 - size, 0)
+        return size
 
     def refuse(self, deed: str) -> UnsplittableError:
         return UnsplittableError(f"{self.blocks[-1] if self.blocks else 'it'} {deed}")
@@ -133,7 +143,7 @@ def _invoke(original: Method, handle: int, arrays: Any, keys: Any, values: Any, 
         return original(handle, arrays, keys, values, *rest)
     settings, name = dict(zip(keys, values)), internals.operator_name(handle)
     axes = (str(value) for key, value in settings.items() if key in _AXES)
-    trace.operators.add((name, _magnitude(settings.get("scalar", 0)), *axes))
+    trace.operators.add((name, "scalar" in settings and trace.magnitude(settings["scalar"]), *axes))
     if not trace.trial:
         return original(handle, arrays, keys, values, *rest)
     changes = graphs.without_noise(name, settings, trace.trial.quantile)
@@ -150,8 +160,8 @@ def _call_packed(original: Method, function: Any, *arguments: Any) -> Any:
     if trace is None or not name or name in _OF_GRAPHS or mxcompat.is_traced(None):
         return original(function, *arguments)
     others = [one for one in arguments if not isinstance(one, NDArray)]
-    numbers = (one for one in others if isinstance(one, (int, float)))
-    sizes = tuple(_magnitude(one) if isinstance(one, float) else one == 0 for one in numbers)
+    numbers = [one for one in others if isinstance(one, Real)]
+    sizes = tuple(map(trace.magnitude if name in _SCALING else bool, numbers))
     trace.operators.add((name, repr(others) if REDUCING.search(name) else sizes))
     if not trace.trial:
         return original(function, *arguments)
@@ -167,12 +177,6 @@ def _call_packed(original: Method, function: Any, *arguments: Any) -> Any:
     settings = {"axis": arguments[_AXIS_PLACES[name]]} if name in _AXIS_PLACES else {}
     trace.note(name, arguments, settings, result)
     return result
-
-
-def _magnitude(number: Any) -> int | None:
-    """A factor that has grown eightfold may uncover what its trial took for rounding."""
-    fraction, exponent = math.frexp(float(number))
-    return exponent // 3 if fraction else None
 
 
 def _compile(original: Method, compiled: object, sym: Any, *args: Any, **kwargs: Any) -> None:

@@ -545,19 +545,38 @@ def mixing_by_slices_behind_a_number_that_grows():
     def mix(block, hidden):
         parts = hidden[1:], hidden[:1]
         rolled = xp.concatenate(parts) if MXNET_2 else xp.concat(*parts, dim=0)
-        return hidden + block.factor * rolled
+        return (1 - block.factor) * hidden + block.factor * rolled
 
     net = named("Annealed", mix)
-    factors = [1e-9] * 4 + [0.5] * 3
+    factors = np.array([1e-9] * 4 + [0.5] * 3, "float32")
     return train(net, sizes=[8] * 7, before=lambda step: setattr(net, "factor", factors[step]))
 
 
 @scenario()
 def operators_along_the_other_axes():
     def move(_, hidden):
+        rows, columns = np.indices(hidden.shape)
+        hidden = hidden[xp.array(rows, dtype="int32"), xp.array(5 - columns, dtype="int32")]
         return xp.flip(hidden, 1) + hidden[:, ::-1] + xp.cumsum(hidden, axis=1)
 
     return train(Around(move), sizes=(6, 6, 8, 8))
+
+
+@scenario(not MXNET_2, "runs Selecting whole")
+def a_graph_with_a_dynamic_shape():
+    class Selecting(Hybrid):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Dense(2, in_units=4)
+
+        def compute(self, operators, x):
+            hidden, chosen = self.layer(x), operators.sum(x, axis=1) > -99
+            rows = hidden[chosen] if MXNET_2 else operators.contrib.boolean_mask(hidden, chosen)
+            return operators.mean(rows)
+
+    net = Selecting()
+    net.hybridize()
+    return train(net, sizes=[8] * 3)
 
 
 @scenario(False, "runs Sized whole")

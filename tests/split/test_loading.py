@@ -16,7 +16,7 @@ from mxnet.gluon.data import ArrayDataset, DataLoader, SimpleDataset
 
 found, loads = {}, multiprocessing.Value("i", 0)
 
-def counted(index):
+def counted(index, draw=random.random):  # A method of the global generator is no state.
     with loads.get_lock():
         loads.value += 1
     return list(range(index % 5 + 1)), index
@@ -78,12 +78,16 @@ for way, options in WAYS.items():
         drawn = loader(kind, **options)
         found[f"same: {way}, {kind.__name__}"] = [plain(list(drawn)) for _ in range(2)]
 
+class Slots:
+    __slots__ = ("count",)
+
 # Its first batch shows nothing of its state, which `kind` chooses.
 class Stateful(gluon.data.Dataset):
     def __init__(self, kind):
         self.kind, self.calls, self.visits = kind, 0, np.zeros(23)
         self.ticks = itertools.count() if kind == "iterator" else None
-        self.generator = random.Random(0)
+        self.generator, self.late = random.Random(0), Slots()
+        self.late.count = 0
 
     def __len__(self):
         return 23
@@ -95,13 +99,21 @@ class Stateful(gluon.data.Dataset):
         if self.kind == "visits":
             self.visits[index] += 1
             return self.visits[index] - 1
+        if self.kind == "slots and a late array":
+            self.late.count += index > 6
+            self.visits[index] += index > 6
+            return self.late.count + 100 * self.visits[index]
+        if self.kind == "first share":
+            self.visits[0] += index in (0, 8, 12, 20)
+            return self.visits[0] * (index > 6)
         if self.kind == "iterator":
             return next(self.ticks) // 20
         return self.generator.random() if index > 14 else 0
 
 for way, options in WAYS.items():
     options = {**options, "num_workers": 1} if options else {}
-    for kind in ("count", "visits", "iterator", "late generator"):
+    late = [] if way == "processes" else ["slots and a late array"]
+    for kind in ("count", "visits", "first share", "iterator", "late generator", *late):
         drawn = DataLoader(Stateful(kind).transform(np.float32), 7, **options)
         passes = [sum(plain(list(drawn)), []) for _ in range(2)]
         if (way, kind) == ("processes", "late generator"):
