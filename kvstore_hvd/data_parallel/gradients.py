@@ -16,7 +16,7 @@ from typing import Any
 from kvstore_hvd import messages
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.data_parallel.dense_sum import DenseSum
-from kvstore_hvd.native.packing import FreshFlags
+from kvstore_hvd.native.packing import FreshFlags, checksum_of
 from kvstore_hvd.options import Options
 from kvstore_hvd.params.param import Param
 from kvstore_hvd.params.placement import WeightPager
@@ -129,8 +129,30 @@ class Gradients:
         if pending := [gradient for gradient in self._all if gradient.pending]:
             here = [gradient for gradient in pending if gradient.summed_over == self._group.ranks]
             return GradientState.SUMMED if len(here) == len(self._all) else GradientState.MIXED
-        if history.traced and any(gradient.age for gradient in self._all):
+        if self.are_applied or (history.traced and any(gradient.age for gradient in self._all)):
             return GradientState.MIXED
+        return GradientState.NEW
+
+    @property
+    def are_applied(self) -> bool:
+        """Whether a Module has made no backward pass since its last update."""
+        return bool(self._all) and all(gradient.is_applied for gradient in self._all)
+
+    def withdraw_applied(self) -> None:
+        """For a step in which another rank has made a backward pass."""
+        if self.are_applied:
+            for gradient in self._all:
+                gradient.fresh = False
+
+    def look_for_writes(self) -> GradientState:
+        """A collective call, for sums that all ranks have applied already. If they differ now, the
+        script has written each rank's own gradients over them."""
+        dense = (gradient.array for gradient in self._all if gradient.array.stype == "default")
+        own = list(map(checksum_of, dense))
+        if len(set(self._group.gather_objects(tuple(one.asscalar() for one in own)))) == 1:
+            return GradientState.SUMMED
+        for gradient in self._all:
+            gradient.summed_over, gradient.pending = None, False
         return GradientState.NEW
 
     def await_sum(self) -> bool:

@@ -45,6 +45,7 @@ class Header(NamedTuple):
     batch_size: float
     all_new: float  # all of the rank's gradients await their sum
     all_summed: float
+    has_made_pass: float  # since its last update. Only a Module can update again without one.
     suspects_drift: float
     needs_plan: float  # it has new arrays, or its script has looked at the optimizer's states
     reads_gradients: float
@@ -181,8 +182,11 @@ class _Step:
         if header.all_new == size:
             new, summed = gradients.all_are(GradientState.NEW)
         elif header.all_summed == size:
-            new, summed = gradients.all_are(GradientState.SUMMED)
+            state = GradientState.SUMMED if header.has_made_pass else gradients.look_for_writes()
+            new, summed = gradients.all_are(state)
         else:
+            if header.has_made_pass:
+                gradients.withdraw_applied()
             new, summed = gradients.settle(self._following)
         if self._in_join:
             join.before_sum(replica, new, self._leader, self._following)
@@ -251,6 +255,7 @@ class _Step:
             batch_size=batch_size,
             all_new=state is GradientState.NEW,
             all_summed=state is GradientState.SUMMED,
+            has_made_pass=not replica.gradients.are_applied,
             suspects_drift=replica.drift.suspects,
             needs_plan=not replica.gradients.is_connected or replica.update.has_news,
             # Before its first step has ended, a script has had no chance to show that.

@@ -54,6 +54,9 @@ def set_up(
     """Lets Module make its optimizer as if it had no store."""
     states_file = modules.take_states_file(module)
     names_its_keys = isinstance(optimizer, str) or not optimizer.idx2name
+    if earlier := replica_of(module):  # which each rank would drop at a moment of its own
+        for param in earlier.params:
+            drift.release(param.state)
     with whole_batch(module, store):
         init_alone()
     replica = ModuleReplica(module, store, names_its_keys)
@@ -140,6 +143,12 @@ class ModuleReplica(Replica):
                 param.lacks_rows = False
                 for array in param.arrays():
                     param.weight().copyto(array)
+
+    def sit_out(self) -> None:
+        """This rank adds nothing to the next step."""
+        for param in self.params:
+            for gradient in param.state.gradients:
+                gradient.is_applied = True
 
     def rows_pulled(self, names: Container[str]) -> None:
         """The script has chosen the rows that its next pass needs."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import inspect
 import os
@@ -119,11 +120,12 @@ def _hook_step() -> None:
 
     @wrap(mxcompat.Module, "forward")
     def forward(
-        original: Method, self: Module, data_batch: object, is_train: bool | None = None
+        original: Method, self: Module, data_batch: Any, is_train: bool | None = None
     ) -> None:
         """Brings a Module's weights up to date before a pass."""
         if replica := module.replica_of(self):
             replica.before_forward(self, self.for_training if is_train is None else is_train)
+            data_batch = _fit_for_reshape(self, data_batch)
         original(self, data_batch, is_train)
 
     @wrap(mx.executor.Executor, "backward")
@@ -141,6 +143,19 @@ def _hook_step() -> None:
         """Sums the gradients, and updates the weights."""
         replica = module.replica_of(self)
         (replica.step if replica else original)(self)
+
+
+def _fit_for_reshape(part: Any, batch: Any) -> Any:
+    """Shares change a batch's size. A part of a SequentialModule would then fail on labels that it
+    has no use for, and on the names of the part before."""
+    if not isinstance(batch, mx.io.DataBatch):
+        return batch
+    batch = copy.copy(batch)
+    if not part.label_names:
+        batch.label = batch.provide_label = None
+    if any(one[0] not in part.data_names for one in batch.provide_data or ()):
+        batch.provide_data = None
+    return batch
 
 
 def _hook_svrg() -> None:

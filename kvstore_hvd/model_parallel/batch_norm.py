@@ -32,9 +32,14 @@ from kvstore_hvd.mxcompat.blocks import BlockLike
 from kvstore_hvd.native.batch_norm import MARK, replace_kernels
 from kvstore_hvd.plans.layout import end_to_end
 from kvstore_hvd.store import Horovod
+from kvstore_hvd.training.loader import empty
 
 # What a rank is about to run. For a graph it says how many of these layers that has.
 _NO_GRAPH, _OPERATOR, _NO_OPERATOR = 0, -1, -2
+_SHORT_BATCH = (
+    "a SyncBatchNorm on a batch with fewer samples than ranks (the layer needs every rank, so "
+    'leave out such a batch, as by last_batch="discard")'
+)
 
 
 class SyncBatchNorm(CommunicatingBlock, CommunicatesInGraph, mx.gluon.nn.BatchNorm):
@@ -131,6 +136,8 @@ def _agree_on_operator(group: Group, x: NDArray) -> bool:
 
 
 def _announce(group: Group, plan: int) -> list[float]:
+    if empty.is_short():  # A rank that skips its pass is at the step by now, and would never come.
+        handshake.meet(group, _SHORT_BATCH)
     one_hot = np.zeros(group.size)
     one_hot[group.rank] = plan
     return list(group.sum_numbers(one_hot, functions.FORWARD_NAME))

@@ -8,6 +8,7 @@ the processes in and below that group together.
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
@@ -29,7 +30,7 @@ def quotas() -> dict[int, float]:
 
 def _groups() -> Iterator[tuple[Path, list[str]]]:
     """A container may have its own group at the top of the mount, so some folders do not exist."""
-    lines = MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else []
+    lines = os.fsdecode(MEMBERSHIPS.read_bytes()).splitlines() if MEMBERSHIPS.exists() else []
     for line in lines:
         _, controllers, path = line.split(":", 2)
         own = PurePath(path.lstrip("/"))

@@ -9,8 +9,10 @@ which is just before `fit` reads it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import inspect
+import itertools
 from collections.abc import Iterator
 from typing import Any, Callable
 
@@ -38,6 +40,7 @@ def install() -> None:
     svrg = importlib.import_module("mxnet.contrib.svrg_optimization.svrg_module").SVRGModule
     for kind in (base, svrg):
         wrap(kind, "fit")(_fit)
+    wrap(base, "score")(_score)
 
 
 def _fit(original: Method, *args: Any, **kwargs: Any) -> None:
@@ -58,12 +61,53 @@ def _fit(original: Method, *args: Any, **kwargs: Any) -> None:
         given["train_data"] = _StandIn(given["train_data"], fit.train)
         if given["eval_data"] is not None:
             given["eval_data"] = _StandIn(given["eval_data"], fit.validate)
-    with (
-        fetching_ahead(loader)
-        if isinstance(loader, DistributedLoader)
-        else contextlib.nullcontext()
-    ):
+    with contextlib.ExitStack() as stack:
+        if isinstance(loader, DistributedLoader):
+            stack.enter_context(fetching_ahead(loader))
+            stack.enter_context(_sitting_out_empty_parts(given["self"]))
         original(*call.args, **call.kwargs)
+
+
+def _score(original: Method, module: Any, eval_data: Any, *args: Any, **kwargs: Any) -> Any:
+    """Passes over the batches of which this rank has no sample."""
+    if isinstance(eval_data, DistributedLoader):
+        eval_data = _StandIn(eval_data, functools.partial(itertools.filterfalse, empty.is_empty))
+    return original(module, eval_data, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _sitting_out_empty_parts(module: Any) -> Iterator[None]:
+    """A rank without a sample makes no pass, but still updates and calls back with the others.
+    The stand-ins are attributes of the instance, and so come before a subclass's methods."""
+    stock = {
+        name: getattr(module, name) for name in ("prepare", "forward_backward", "update_metric")
+    }
+    own, is_empty = {name: vars(module)[name] for name in stock if name in vars(module)}, False
+
+    def prepare(data_batch: object, *args: Any, **kwargs: Any) -> None:
+        if not empty.is_empty(data_batch):
+            stock["prepare"](data_batch, *args, **kwargs)
+
+    def forward_backward(data_batch: object) -> None:
+        nonlocal is_empty
+        if not (is_empty := empty.is_empty(data_batch)):
+            return stock["forward_backward"](data_batch)
+        for replica in filter(None, map(replica_of, modules.parts(module))):
+            replica.sit_out()
+
+    def update_metric(*args: Any, **kwargs: Any) -> None:
+        nonlocal is_empty
+        if not is_empty:
+            stock["update_metric"](*args, **kwargs)
+        is_empty = False  # for the calls of the validation
+
+    vars(module).update(zip(stock, (prepare, forward_backward, update_metric)))
+    try:
+        yield
+    finally:
+        for name in stock:
+            del vars(module)[name]
+        vars(module).update(own)
 
 
 def _trained_parts(module: Any) -> list[Any]:
@@ -93,12 +137,7 @@ class _ModuleFit:
         batch = next(batches, _END)
         with_data = self._count(group, batch is not _END, 0)
         while with_data == group.size:
-            if isinstance(data, DistributedLoader) and data.batch_size < group.size:
-                with join(self._module):  # for the ranks that have no sample of this batch
-                    if not empty.is_empty(batch):
-                        yield batch
-            else:
-                yield batch
+            yield batch
             if self._steps() == 1:
                 check_mergeable(self._metric)
                 if self._all_validate:

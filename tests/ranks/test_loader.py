@@ -15,6 +15,7 @@ from mxnet.gluon.data import ArrayDataset, DataLoader, SimpleDataset
 
 from kvstore_hvd import DistributedLoader, DistributedSampler, Mesh, checkpoint, reduce_metric
 from kvstore_hvd.mxcompat.metrics import metric
+from kvstore_hvd.nn import SyncBatchNorm
 from kvstore_hvd.randomness import draw_log
 from kvstore_hvd.training.loader import parts
 
@@ -401,6 +402,21 @@ def test_training_on_batches_with_fewer_samples_than_ranks(kv):
         return weights(net)
 
     compare(kv, scenario)
+
+
+@pytest.mark.ranks(3)
+def test_sync_batch_norm_raises_at_once_if_a_rank_skips_its_empty_part(kv):
+    side, data = Side(kv), DataLoader(ArrayDataset(*regression(8)), 6)
+    net = side.start(SyncBatchNorm(kvstore=kv))
+    trainer = side.trainer(net, "sgd")
+    with pytest.raises(RuntimeError, match="SyncBatchNorm on a batch with fewer samples"):
+        for x, _ in (loader := DistributedLoader(data, kv)):
+            if len(x):
+                with autograd.record():
+                    loss = net(x) ** 2
+                loss.backward()
+            trainer.step(loader.batch_size)
+    assert kv.stats()["steps"] == 1
 
 
 def test_a_mean_over_batches_when_some_ranks_have_no_part_of_one(kv):

@@ -5,6 +5,8 @@ Its operators would fail with errors that name no cause, or crash.
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
@@ -13,8 +15,27 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import hooks, nested
 from kvstore_hvd.hooks import Method, wrap
+from kvstore_hvd.plans.layout import Span
 
 _latest: dict[int, tuple[object, int]] = {}  # an empty part's arrays by id, and the batch's size
+
+
+class _Thread(threading.local):
+    """Another thread may fetch ahead by more on one rank than on another."""
+
+    is_short = False
+
+
+_thread = _Thread()
+
+
+def note_spans(spans: Sequence[Span]) -> None:
+    _thread.is_short = any(start == stop for start, stop in spans)
+
+
+def is_short() -> bool:
+    """Whether the latest batch has left any rank without a sample. All ranks know that."""
+    return _thread.is_short
 
 
 def note(part: Any, size: int) -> None:

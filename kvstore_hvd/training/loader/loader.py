@@ -222,6 +222,7 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         self._receiving_thread = threading.get_ident()
         if not delivery:
             self._feed.balancer.stop_at_step(0)
+            empty.note_spans([])
             if self._record:
                 self._record.end()
             self._at = at._replace(has_ended=True, epoch=at.epoch + (not at.has_ended))
@@ -235,6 +236,7 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         self._record.drawn_directly += delivery.size
         start, stop = delivery.spans[self._rank]
         self._feed.balancer.stop_at_step(stop - start)
+        empty.note_spans(delivery.spans)
         if start == stop:
             empty.note(delivery.content, delivery.size)
         return delivery.content
