@@ -279,7 +279,9 @@ class DataReach(Reach):
         siblings, known = self._siblings.get(id(value), 1), len(self._waiting)
         super()._visit(value)
         if isinstance(value, (list, tuple, dict, collections.deque)):
-            siblings *= len(value)
+            first = next(iter(value.values() if isinstance(value, dict) else value), None)
+            is_data = not (callable(first) or isinstance(first, (Dataset, *held.KINDS)))
+            siblings = siblings * len(value) if is_data else 1
         if siblings > _MOST_SIBLINGS:
             while len(self._waiting) > known:
                 self._waiting.pop()

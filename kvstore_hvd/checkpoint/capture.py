@@ -105,7 +105,10 @@ def _capture_optimizer(
         if name in learner.keys:
             facts[f"{prefix}multipliers"] = learner.multipliers(name)
             facts[f"{prefix}first_multipliers"] = learner.first_multipliers(name)
-            if not learner.replica:  # each rank may have stepped it differently
+            if learner.replica:
+                rounds = learner.replica.gradients.buckets.rounds
+                facts[f"{prefix}round"] = rounds.get(learner.keys[name])
+            else:  # each rank may have stepped it differently
                 facts[f"{prefix}has_state"] = learner.keys[name] in updater.states
                 facts[f"{prefix}updates"] = None
     for shard in shards:

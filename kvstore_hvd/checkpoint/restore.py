@@ -8,6 +8,7 @@ before any of them changes a value.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -87,7 +88,6 @@ class LoadPlan:
             self._set_counters(learner)
             self._set_states(learner)
             if learner.replica:
-                self._make_room_for_memory(learner, learner.replica)
                 self._set_compression_memory(learner, learner.replica.group)
         if "ranks" in self._content:
             gradients.restore(training, self._saved, self._same_learners)
@@ -277,7 +277,7 @@ class LoadPlan:
             updater.states = {} if replica else {key: read(None) for key, read in readers.items()}
             updater.states_synced = dict.fromkeys(updater.states, False)
         if replica:
-            replica.lay_out()
+            replica.lay_out_as(self._rounds(learner, replica))
             replica.restart_update()
             for key, read in readers.items():
                 replica.update.partition.adopt(key, read)
@@ -312,22 +312,19 @@ class LoadPlan:
 
         return trees.decode(tree, get)
 
-    def _make_room_for_memory(self, learner: Learner, replica: Replica) -> None:
-        """A parameter that is frozen now has no bucket, but it may be trained again."""
-        if not replica.compression.keeps_residuals:
-            return
-        buckets, saved, prefix = replica.gradients.buckets, self._saved, learner.prefix
-        buckets.set_aside.clear()
-        placed = {param for param, _, _ in buckets.memory()}
-        names = {key: name for name, key in learner.keys.items()}
-        for param in replica.params:
-            name = names.get(param.key)
-            if param in placed or not name or f"{prefix}residual/{name}/0" not in saved.tensors:
-                continue
-            parameter = self._training.parameters[name]
-            buckets.set_aside[param, "residual"] = mx.nd.zeros(placement_of(parameter).box.shape)
-            if (factor := prefix + factor_name(name, parameter)) in saved.tensors:
-                buckets.set_aside[param, "factor"] = mx.nd.zeros(saved.shape(factor))
+    def _rounds(self, learner: Learner, replica: Replica) -> dict[int, float]:
+        """In which round each parameter is to get its bucket. A saved residual needs one too."""
+        prefix, facts = learner.prefix, self._content["parameters"]
+        saved = {name: facts[name].get(f"{prefix}round") for name in learner.keys}
+        is_known = any(number is not None for number in saved.values())
+        rounds: dict[int, float] = {}
+        for name, key in learner.keys.items():
+            has_residual = f"{prefix}residual/{name}/0" in self._saved.tensors
+            if saved[name] is not None:
+                rounds[key] = saved[name]
+            elif has_residual or (not is_known and replica.params[key].trainable):
+                rounds[key] = math.inf
+        return rounds
 
     def _set_compression_memory(self, learner: Learner, group: Group) -> None:
         saved = self._saved

@@ -10,14 +10,17 @@ from __future__ import annotations
 import enum
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from kvstore_hvd import messages
 from kvstore_hvd.comm.group import Group
+from kvstore_hvd.data_parallel import module_passes
 from kvstore_hvd.data_parallel.dense_sum import DenseSum
-from kvstore_hvd.native.packing import FreshFlags, checksum_of
+from kvstore_hvd.data_parallel.module_passes import LastPass
+from kvstore_hvd.native.packing import FreshFlags
 from kvstore_hvd.options import Options
+from kvstore_hvd.params import short_batches
 from kvstore_hvd.params.param import Param
 from kvstore_hvd.params.placement import WeightPager
 from kvstore_hvd.params.provenance import Gradient, check_ages, history, zero
@@ -28,7 +31,8 @@ from kvstore_hvd.reduce.reducers.sparse_rows import SparseRows
 
 # What a rank claims of a parameter's gradient. The largest claim of any rank decides. A gradient
 # from a dropped batch claims _NEW less its age, so that it gives way to any younger one.
-_STALE, _SUMMED, _NEW = 0, 1, 2**40
+# Each mark of short_batches.py that has come since counts for more than any age.
+_STALE, _SUMMED, _NEW, _MARK = 0, 1, 2**40, 2**30
 
 
 class GradientState(enum.Enum):
@@ -60,6 +64,7 @@ class Gradients:
         self.tables = OwnedRows(group, options.average, name)
         self.due: list[Param] = []  # those of `trainable` that this step has a sum for
         self._scattered: list[list[Gradient]] = []  # in this step
+        self.summed_at = short_batches.now()
         self.sources: list[Any] = []
         self._track([])
 
@@ -92,18 +97,19 @@ class Gradients:
         self.refresh()
         return self._flags
 
-    def lay_out(self, compression: Compression) -> list[Bucket]:
-        """Returns the buckets that it has added. Only the first ones choose the compression."""
+    def lay_out(self, compression: Compression, keys: Container[int] | None = None) -> list[Bucket]:
+        """Returns the buckets that it has added, for these keys or else for all that are trained.
+        Only the first ones choose the compression."""
         if not self.buckets.all:
             self.compression = compression
             if compression.type != "none" and not all(p.sparse_grad for p in self.self_summed):
                 messages.warn("The gradients of sharded parameters travel uncompressed.")
         elif not self.buckets.fit:
             self.buckets.clear()
-        trainable = set(self.trainable)
-        params = [param for param in self._backward_order if param in trainable]
+        wanted = self._keys if keys is None else keys
+        params = [param for param in self._backward_order if param.key in wanted]
         added = self.buckets.place(params, self.compression)
-        self.is_laid_out = True
+        self.is_laid_out = keys is None
         return added
 
     def resume_layout(self, was_far: bool) -> None:
@@ -129,31 +135,21 @@ class Gradients:
         if pending := [gradient for gradient in self._all if gradient.pending]:
             here = [gradient for gradient in pending if gradient.summed_over == self._group.ranks]
             return GradientState.SUMMED if len(here) == len(self._all) else GradientState.MIXED
-        if self.are_applied or (history.traced and any(gradient.age for gradient in self._all)):
+        is_aged = history.traced and any(gradient.age for gradient in self._all)
+        has_marks = short_batches.marks_since(self._group.ranks, self.summed_at)
+        is_marked = has_marks and any(map(self._marks_since, self._all))
+        if is_aged or is_marked or self.last_pass() is not LastPass.CURRENT:
             return GradientState.MIXED
         return GradientState.NEW
 
-    @property
-    def are_applied(self) -> bool:
-        """Whether a Module has made no backward pass since its last update."""
-        return bool(self._all) and all(gradient.is_applied for gradient in self._all)
+    def follows_short_batch(self) -> bool:
+        """Whether a batch since the last sum has had fewer samples than ranks."""
+        return short_batches.has_come_since(self._group.ranks, self.summed_at)
 
-    def withdraw_applied(self) -> None:
-        """For a step in which another rank has made a backward pass."""
-        if self.are_applied:
-            for gradient in self._all:
-                gradient.fresh = False
-
-    def look_for_writes(self) -> GradientState:
-        """A collective call, for sums that all ranks have applied already. If they differ now, the
-        script has written each rank's own gradients over them."""
-        dense = (gradient.array for gradient in self._all if gradient.array.stype == "default")
-        own = list(map(checksum_of, dense))
-        if len(set(self._group.gather_objects(tuple(one.asscalar() for one in own)))) == 1:
-            return GradientState.SUMMED
-        for gradient in self._all:
-            gradient.summed_over, gradient.pending = None, False
-        return GradientState.NEW
+    def last_pass(self) -> LastPass:
+        if len(self._flags):  # A Trainer's gradients are stale once they are applied.
+            return LastPass.CURRENT
+        return module_passes.last_pass(self._all, self._group.ranks)
 
     def await_sum(self) -> bool:
         """False if the script has had them summed since its last backward pass."""
@@ -263,16 +259,16 @@ class Gradients:
             self._note_sums(members)
 
     def _best_claims(self, claims: list[int]) -> list[float]:
-        has_aged = any(_SUMMED < claim < _NEW for claim in claims)
+        has_aged = any(claim > _SUMMED and claim % _MARK for claim in claims)
         found = self._group.sum_numbers([*claims, has_aged], f"{self._name}.fresh", op="Max")
         *best, any_has_aged = found.tolist()
         if any_has_aged:
             everyones = self._group.gather_objects((claims, history.passes_since_sum))
             for place, param in enumerate(self.trainable):
                 ages = {
-                    rank: (_NEW - theirs[place], passes)
+                    rank: (-theirs[place] % _MARK, passes)
                     for rank, (theirs, passes) in zip(self._group.ranks, everyones)
-                    if theirs[place] > _SUMMED
+                    if theirs[place] > max(_SUMMED, best[place] - _MARK / 2)
                 }
                 check_ages(param.label, ages)
         return best
@@ -283,7 +279,13 @@ class Gradients:
         if gradient.pending and gradient.summed_over == self._group.ranks:
             return _STALE if following else _SUMMED
         # What a rank wrote before it left join() is a dropped batch, and what it added is not.
-        return _STALE if following and not gradient.adds else _NEW - gradient.age
+        if following and not gradient.adds:
+            return _STALE
+        return _NEW - gradient.age - _MARK * self._marks_since(gradient)
+
+    def _marks_since(self, gradient: Gradient) -> int:
+        ranks = self._group.ranks
+        return 0 if gradient.adds else short_batches.marks_since(ranks, gradient.written_at)
 
     def _note_sums(self, members: Sequence[Sequence[Gradient]]) -> None:
         ranks, keeps = self._group.ranks, self._average or self._group.rank == 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Callable, NamedTuple
 
 from mxnet.optimizer import Optimizer, Updater
@@ -114,6 +114,26 @@ class Replica(abc.ABC):
         if not self.gradients.buckets.fit:
             self.update.release_buckets()
         self.update.add(self.gradients.lay_out(self.compression))
+
+    @mxcompat.untracked()
+    def lay_out_as(self, saved: Mapping[int, float]) -> None:
+        """The layout decides the order of a sum, and depends on when each parameter was first
+        trained. So a load places them in the saved run's rounds, whether or not they are frozen."""
+        gradients, buckets = self.gradients, self.gradients.buckets
+        gradients.refresh()
+        dense = (p for p in self.params if p.ready and not (p.sums_itself or p.sparse_grad))
+        keys = [param.key for param in dense if param.key in saved and param.arrays()[0].size]
+        numbers = sorted({saved[key] for key in keys})
+        rounds = {key: numbers.index(saved[key]) for key in keys}
+        if rounds == buckets.rounds and buckets.fit:
+            return
+        if buckets.all:
+            self.update.release_buckets()
+            buckets.clear()
+        for last in range(len(numbers)):
+            so_far = {key for key, number in rounds.items() if number <= last}
+            self.update.add(gradients.lay_out(self.compression, so_far))
+        gradients.is_laid_out = gradients.is_connected = False
 
     def restart_update(self, updater: Updater | None = None) -> None:
         """Divides the states that the updater holds, whole, among the ranks."""

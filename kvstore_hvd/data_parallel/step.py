@@ -20,12 +20,13 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import job, mxcompat
 from kvstore_hvd.comm import handshake
-from kvstore_hvd.data_parallel import balancer, facts, join, weights
+from kvstore_hvd.data_parallel import balancer, facts, join, module_passes, weights
 from kvstore_hvd.data_parallel.gradients import GradientState
 from kvstore_hvd.data_parallel.replica import Replica
 from kvstore_hvd.native import clock
 from kvstore_hvd.optim import optimizers
 from kvstore_hvd.options import is_naive_engine
+from kvstore_hvd.params import short_batches
 from kvstore_hvd.params.param import Param
 from kvstore_hvd.params.provenance import history
 from kvstore_hvd.reduce.rollback import Rollback
@@ -45,7 +46,7 @@ class Header(NamedTuple):
     batch_size: float
     all_new: float  # all of the rank's gradients await their sum
     all_summed: float
-    has_made_pass: float  # since its last update. Only a Module can update again without one.
+    last_pass: float  # a LastPass
     suspects_drift: float
     needs_plan: float  # it has new arrays, or its script has looked at the optimizer's states
     reads_gradients: float
@@ -181,13 +182,13 @@ class _Step:
         replica, gradients, size = self._replica, self._replica.gradients, self._replica.group.size
         if header.all_new == size:
             new, summed = gradients.all_are(GradientState.NEW)
-        elif header.all_summed == size:
-            state = GradientState.SUMMED if header.has_made_pass else gradients.look_for_writes()
-            new, summed = gradients.all_are(state)
+        elif header.all_summed == size and header.last_pass:
+            new, summed = gradients.all_are(GradientState.SUMMED)
         else:
-            if header.has_made_pass:
-                gradients.withdraw_applied()
+            self._choose_passes(header)
             new, summed = gradients.settle(self._following)
+        gradients.summed_at = short_batches.now()
+        short_batches.note_sum(replica.group.ranks)
         if self._in_join:
             join.before_sum(replica, new, self._leader, self._following)
         rollback = Rollback(gradients.buckets.all) if new and self._may_roll_back() else None
@@ -255,13 +256,23 @@ class _Step:
             batch_size=batch_size,
             all_new=state is GradientState.NEW,
             all_summed=state is GradientState.SUMMED,
-            has_made_pass=not replica.gradients.are_applied,
+            last_pass=replica.gradients.last_pass(),
             suspects_drift=replica.drift.suspects,
             needs_plan=not replica.gradients.is_connected or replica.update.has_news,
             # Before its first step has ended, a script has had no chance to show that.
             reads_gradients=history.has_shown_gradients or not replica.has_updated,
             has_outdated_gradients=bool(weights.outdated_gradients(replica.params)),
         )
+
+    def _choose_passes(self, header: Header) -> None:
+        gradients, group = self._replica.gradients, self._replica.group
+        if header.last_pass:
+            module_passes.withdraw_if_older(
+                gradients.trainable, gradients.last_pass(), header.last_pass
+            )
+        else:
+            have_all_data = self._leader is None and not gradients.follows_short_batch()
+            module_passes.look_for_writes(group, gradients.trainable, have_all_data)
 
     def _may_roll_back(self) -> bool:
         """Whether the script can see a sum that is not finite, and skip its update."""

@@ -144,12 +144,6 @@ class ModuleReplica(Replica):
                 for array in param.arrays():
                     param.weight().copyto(array)
 
-    def sit_out(self) -> None:
-        """This rank adds nothing to the next step."""
-        for param in self.params:
-            for gradient in param.state.gradients:
-                gradient.is_applied = True
-
     def rows_pulled(self, names: Container[str]) -> None:
         """The script has chosen the rows that its next pass needs."""
         for name, param in self.by_name.items():

@@ -153,7 +153,7 @@ def _fit_for_reshape(part: Any, batch: Any) -> Any:
     batch = copy.copy(batch)
     if not part.label_names:
         batch.label = batch.provide_label = None
-    if any(one[0] not in part.data_names for one in batch.provide_data or ()):
+    if any(one[0] not in part.data_names for one in getattr(batch, "provide_data", ()) or ()):
         batch.provide_data = None
     return batch
 
@@ -171,6 +171,17 @@ def _hook_svrg() -> None:
         call.arguments["kvstore"] = None
         with module.whole_batch(call.arguments["self"], store):
             return original(*call.args, **call.kwargs)
+
+    @wrap(svrg, "update")
+    def update(original: Method, self: Module) -> None:
+        """Refuses a step in which a rank's share of the full gradient would be missing."""
+        replica = module.replica_of(self)
+        if replica and replica.gradients.follows_short_batch():
+            raise ValueError(
+                "An SVRGModule needs a sample of each batch on every rank, and this batch has "
+                'fewer samples than ranks. Leave it out, as by last_batch_handle="discard".'
+            )
+        original(self)
 
     @wrap(svrg, methods.SVRG_ALLOCATE_GRADIENTS)
     def share_full_gradient(original: Method, self: Module, key: str, value: list[NDArray]) -> None:

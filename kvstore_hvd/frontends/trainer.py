@@ -15,7 +15,7 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd import messages, mxcompat
 from kvstore_hvd.comm import handshake
 from kvstore_hvd.comm.group import Group
-from kvstore_hvd.data_parallel import step
+from kvstore_hvd.data_parallel import join, step
 from kvstore_hvd.data_parallel.replica import Replica, Setup
 from kvstore_hvd.errors import MXNetTypeError
 from kvstore_hvd.frontends import agreement, gradient_reads, registry
@@ -77,6 +77,7 @@ class TrainerReplica(Replica):
         copies = _copies([params[key] for key in backward], store)
         super().__init__(setup, params, backward, trainers.updater(trainer), copies)
         self._summed_at: int | None = None
+        self._latest_scale: tuple[int, float | None] = history.passes, None
         self._untrained = UntrainedCheck(group, self.name)
         internals(store).keys.lent.update({param.key: param for param in params})
         internals(store).trained_by(self)
@@ -91,6 +92,7 @@ class TrainerReplica(Replica):
 
     def step(self, batch_size: float | NDArray, ignore_stale_grad: bool = False) -> None:
         if overrides(self.trainer, methods.ALLREDUCE_GRADS):
+            self._share_loss_scale()
             trainers.rescale(self.trainer, as_number(batch_size))
             trainers.allreduce_grads(self.trainer)
             self._step_as_scaled(ignore_stale_grad)
@@ -100,6 +102,7 @@ class TrainerReplica(Replica):
     def finish_step(self, batch_size: float | NDArray, ignore_stale_grad: bool = False) -> None:
         """`Trainer.update`. It is a whole step too, since a step sums only what is no sum yet."""
         trainer = self.trainer
+        self._share_loss_scale()
         if overrides(trainer, methods.UPDATE) or overrides(trainer, methods.RESCALE_GRAD):
             trainers.rescale(trainer, as_number(batch_size))
             self._step_as_scaled(ignore_stale_grad)
@@ -116,6 +119,7 @@ class TrainerReplica(Replica):
             step.run(self, batch_size_of(trainers.optimizer(self.trainer)), ignore_stale_grad)
 
     def allreduce_grads(self) -> None:
+        self._share_loss_scale()
         step.sum_gradients(self)
 
     def follow(self, outcome: handshake.Outcome) -> None:
@@ -144,6 +148,21 @@ class TrainerReplica(Replica):
     def overflow_test(self) -> Callable[[], bool] | None:
         scaler = trainers.loss_scaler(self.trainer)
         return scaler and functools.partial(scaler.has_overflow, trainers.parameters(self.trainer))
+
+    def _share_loss_scale(self) -> None:
+        """A rank that has made no pass has not been told the scale by `amp.scale_loss`."""
+        group = self.group
+        if not trainers.loss_scaler(self.trainer) or group.size == 1 or join.is_open(group):
+            return
+        scale, (passes, earlier) = amp.gradient_scale(self.trainer), self._latest_scale
+        # By identity, since it sets a new number even where the scale has not changed.
+        was_told = history.passes > passes and scale is not earlier
+        own = was_told, was_told * as_number(scale)
+        note = handshake.Note(f"the loss scaling of {self.name} (all ranks or none use it)", {})
+        count, total = handshake.attend(group, lambda: note, own).sums.tolist()
+        if count and not was_told:
+            amp.set_gradient_scale(self.trainer, total / count)
+        self._latest_scale = history.passes, amp.gradient_scale(self.trainer)
 
     def _step_as_scaled(self, ignore_stale_grad: bool) -> None:
         """A subclass's code may have changed the optimizer's scale, so we read it from there."""

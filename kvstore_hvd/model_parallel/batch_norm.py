@@ -30,9 +30,9 @@ from kvstore_hvd.model_parallel import batch_exchange, batch_statistics, functio
 from kvstore_hvd.model_parallel.block import CommunicatingBlock, group_of, value
 from kvstore_hvd.mxcompat.blocks import BlockLike
 from kvstore_hvd.native.batch_norm import MARK, replace_kernels
+from kvstore_hvd.params import short_batches
 from kvstore_hvd.plans.layout import end_to_end
 from kvstore_hvd.store import Horovod
-from kvstore_hvd.training.loader import empty
 
 # What a rank is about to run. For a graph it says how many of these layers that has.
 _NO_GRAPH, _OPERATOR, _NO_OPERATOR = 0, -1, -2
@@ -136,7 +136,8 @@ def _agree_on_operator(group: Group, x: NDArray) -> bool:
 
 
 def _announce(group: Group, plan: int) -> list[float]:
-    if empty.is_short():  # A rank that skips its pass is at the step by now, and would never come.
+    # A rank that skips its pass is at the step by now, and would never come.
+    if short_batches.may_be_in_use(group.ranks):
         handshake.meet(group, _SHORT_BATCH)
     one_hot = np.zeros(group.size)
     one_hot[group.rank] = plan

@@ -37,6 +37,7 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd import mxcompat
 from kvstore_hvd.mxcompat.autograd import has_fresh_grad, set_fresh_grad
 from kvstore_hvd.native.packing import FreshFlags
+from kvstore_hvd.params import short_batches
 from kvstore_hvd.params.rows import no_rows
 from kvstore_hvd.plans.stalls import Ranks
 
@@ -59,6 +60,7 @@ class Gradient:
         self.is_vector = array.ndim == 1
         self._offered = False
         self.is_applied = False  # a Module's stays fresh after its update, so this tells
+        self.traced_at = 0  # by the clock of short_batches.py
         self.series: Series | None = None  # that of the pass that wrote it
         self.later_passes = 0  # in its series
         self.summed_at = -1
@@ -87,6 +89,11 @@ class Gradient:
             return 0
         return self.later_passes
 
+    @property
+    def written_at(self) -> int:
+        """For a fresh one. If the last pass was not traced, nothing was fresh before it."""
+        return self.traced_at if history.traced or self.marked is None else history.passed_at
+
     @functools.cached_property
     def variable(self) -> str | None:
         return None if self.marked is None else mxcompat.graph_variables(self.marked.handle)[0]
@@ -109,7 +116,7 @@ class History:
         # For each Trainer, what gives the fresh flags of its weights as they are now.
         self.watched: weakref.WeakKeyDictionary[Any, Callable[[Any], FreshFlags]]
         self.watched = weakref.WeakKeyDictionary()
-        self.passes = 0
+        self.passes = self.passed_at = 0
         self.passes_since_sum = 0  # by any Trainer; only those that write a gradient of ours
         self.traced = False  # whether the last pass's gradients were looked up
         self.has_sums = False  # whether a sum may be waiting for its update, or for more terms
@@ -139,7 +146,7 @@ class History:
             last = Series()
             for g in gradients:
                 if g.summed_at == self.passes or (g.fresh and not g.pending):
-                    g.series, g.later_passes = last, 0
+                    g.series, g.later_passes, g.traced_at = last, 0, self.passed_at
         if not any(g.fresh for g in gradients):
             self.passes_since_sum = 0
         if written:
@@ -158,7 +165,7 @@ class History:
         if tracing and self.gradients:
             self._trace([ctypes.c_void_p(head) for head in heads])
         self.traced, self.has_frozen_input, self.has_open_pass = tracing, False, False
-        self.passes += 1
+        self.passes, self.passed_at = self.passes + 1, short_batches.now()
         if not tracing:  # no gradient was waiting, so no earlier pass matters
             self.passes_since_sum = 1
 
@@ -166,8 +173,10 @@ class History:
         # Beside a frozen weight, oneDNN marks a bias's gradient as fresh but leaves it as it is.
         unwritten = self.has_frozen_input
         self.localise([g for g in gradients if g.adds or (unwritten and g.is_vector)])
+        now = short_batches.now()
         for gradient in gradients:
             gradient.summed_over, gradient.pending, gradient.is_applied = None, False, False
+            gradient.traced_at = now
 
     def localise(self, gradients: Iterable[Gradient]) -> None:
         """Turns sums into own parts that add up to the same."""

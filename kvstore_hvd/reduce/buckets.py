@@ -183,10 +183,10 @@ class Buckets:
         self.sharded = sharded
         self._round_trip = 0 if group.one_host else job.current().round_trip
         self.is_far = self._were_far = self._round_trip > _FAR_SECONDS
-        self._placed: set[int] = set()
+        self.rounds: dict[int, int] = {}  # for each key that has a slot, the call that placed it
         self._made = 0
         # The codec's memory for parameters that have no slot, such as frozen ones.
-        self.set_aside: dict[tuple[Param, str], NDArray] = {}
+        self._set_aside: dict[tuple[Param, str], NDArray] = {}
 
     @property
     def fit(self) -> bool:
@@ -201,22 +201,22 @@ class Buckets:
     def memory(self) -> Iterator[tuple[Param, str, NDArray]]:
         for bucket in self.all:
             yield from bucket.memory()
-        for (param, kind), array in self.set_aside.items():
+        for (param, kind), array in self._set_aside.items():
             if kind != "residual" or (param.ready and array.shape == param.arrays()[0].shape):
                 yield param, kind, array
 
     def clear(self) -> None:
-        self.set_aside = {(param, kind): array for param, kind, array in self.memory()}
-        self.all, self.bytes, self._placed = [], 0, set()
+        self._set_aside = {(param, kind): array for param, kind, array in self.memory()}
+        self.all, self.bytes, self.rounds = [], 0, {}
 
     def place(self, params: Sequence[Param], compression: Compression) -> list[Bucket]:
         """Makes buckets for those of `params`, given in backward order, that have no slot."""
         new = [
             param
             for param in params
-            if param.key not in self._placed and not param.sparse_grad and param.grads()[0].size
+            if param.key not in self.rounds and not param.sparse_grad and param.arrays()[0].size
         ]
-        sizes = [byte_size(param.grads()[0]) for param in new]
+        sizes = [byte_size(param.arrays()[0]) for param in new]
         if not new:
             return []
         most, large = self._limits(new[0].arrays()[0].context, sum(sizes))
@@ -236,7 +236,7 @@ class Buckets:
             added.append(Bucket(self._group, name, members, compression, parts))
             self._made += 1
             for param, kind, array in added[-1].memory():
-                old = self.set_aside.pop((param, kind), None)
+                old = self._set_aside.pop((param, kind), None)
                 if old is not None and old.shape == array.shape:
                     old.copyto(array)
         self.all += added
@@ -245,7 +245,7 @@ class Buckets:
         depths = {param.key: depth for depth, param in enumerate(params)}
         for bucket in self.all:
             bucket.depth = max(depths.get(key, -1 - key) for key in bucket.keys)
-        self._placed.update(param.key for param in new)
+        self.rounds |= dict.fromkeys((param.key for param in new), len(set(self.rounds.values())))
         return added
 
     def _limits(self, context: mx.Context, total: int) -> tuple[int, int]:

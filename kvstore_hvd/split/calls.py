@@ -127,7 +127,6 @@ class Splitter:
     def _adopt(self, call: Call, kind: _Kind, plan: Plan, earlier: Plan | None) -> Plan:
         if earlier and earlier.axes == plan.axes:
             plan.uses, plan.operators = earlier.uses, earlier.operators | plan.operators
-            plan.faintness = min(plan.faintness, earlier.faintness)
         self._axes[call.structure] = plan.axes
         kind.unclear_trials = 0
         kind.plans[plan.axes, layout.count_samples(call.shapes, plan.axes) or 0] = plan
@@ -191,7 +190,7 @@ class Splitter:
                 self._balancer.start(call.weights)
                 results = call.run(inputs, trace)
                 self._balancer.stop(division.own, results.arrays)
-            if len(results.arrays) == len(plan.layouts) and plan.covers(trace):
+            if len(results.arrays) == len(plan.layouts) and trace.operators <= plan.operators:
                 shapes = [
                     one.resized(array.shape, division.own, division.samples) if one else array.shape
                     for array, one in zip(results.arrays, plan.layouts)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import math
+import sys
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ _AXIS_PLACES = {
     **dict.fromkeys(("softmax", "log_softmax"), -4),
 }
 _SCALING = "multiply", "true_divide"
-_FAINTEST = 1e-20
+_PLUMBING = "kvstore_hvd.", "mxnet.ndarray", "mxnet.numpy", "mxnet.util", "mxnet._"
 _OF_GRAPHS = "create", "invoke", "free"  # 2.0's functions behind a CachedOp
 
 
@@ -60,7 +61,6 @@ class Trace:
     def __init__(self, trial: Rules | None = None) -> None:
         self.trial = trial
         self.operators: set[Hashable] = set()
-        self.faintness = 0  # grows with the number of its small factors, and as they shrink
         self.blocks: list[str] = []  # those that are running, the outermost first
         self.suspects: list[Suspect] = []  # only in a trial
         self.has_noise = self.has_draws = self.has_batch_norm = False  # only in a trial
@@ -72,12 +72,6 @@ class Trace:
             yield
         finally:
             _trace.reset(token)
-
-    def magnitude(self, factor: Any) -> int:
-        """A factor that has grown eightfold may uncover what its trial took for rounding."""
-        size = math.frexp(max(abs(float(factor)), _FAINTEST))[1] // 3
-        self.faintness += max(-1 - size, 0)
-        return size
 
     def refuse(self, deed: str) -> UnsplittableError:
         return UnsplittableError(f"{self.blocks[-1] if self.blocks else 'it'} {deed}")
@@ -143,7 +137,7 @@ def _invoke(original: Method, handle: int, arrays: Any, keys: Any, values: Any, 
         return original(handle, arrays, keys, values, *rest)
     settings, name = dict(zip(keys, values)), internals.operator_name(handle)
     axes = (str(value) for key, value in settings.items() if key in _AXES)
-    trace.operators.add((name, "scalar" in settings and trace.magnitude(settings["scalar"]), *axes))
+    trace.operators.add((name, "scalar" in settings and _factor(settings["scalar"]), *axes))
     if not trace.trial:
         return original(handle, arrays, keys, values, *rest)
     changes = graphs.without_noise(name, settings, trace.trial.quantile)
@@ -161,7 +155,7 @@ def _call_packed(original: Method, function: Any, *arguments: Any) -> Any:
         return original(function, *arguments)
     others = [one for one in arguments if not isinstance(one, NDArray)]
     numbers = [one for one in others if isinstance(one, Real)]
-    sizes = tuple(map(trace.magnitude if name in _SCALING else bool, numbers))
+    sizes = tuple(map(_factor if name in _SCALING else bool, numbers))
     trace.operators.add((name, repr(others) if REDUCING.search(name) else sizes))
     if not trace.trial:
         return original(function, *arguments)
@@ -177,6 +171,16 @@ def _call_packed(original: Method, function: Any, *arguments: Any) -> Any:
     settings = {"axis": arguments[_AXIS_PLACES[name]]} if name in _AXIS_PLACES else {}
     trace.note(name, arguments, settings, result)
     return result
+
+
+def _factor(number: Any) -> Hashable:
+    """Its size, and the place in the code that applies it. One that has grown eightfold may uncover
+    what its trial took for rounding."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+        frame = frame.f_back
+    fraction, exponent = math.frexp(float(number))
+    return id(frame.f_code), frame.f_lasti, exponent // 3 if fraction else None
 
 
 def _compile(original: Method, compiled: object, sym: Any, *args: Any, **kwargs: Any) -> None:

@@ -23,7 +23,7 @@ from kvstore_hvd.split.call import Call
 from kvstore_hvd.split.exchange import Division
 from kvstore_hvd.split.graphs import QUANTILES
 from kvstore_hvd.split.layout import Axes, Layout
-from kvstore_hvd.split.operators import Trace, UnreadyError, UnsplittableError
+from kvstore_hvd.split.operators import UnreadyError, UnsplittableError
 from kvstore_hvd.split.sandbox import Run, Sandbox, pattern
 
 # A plan is tried again after so many uses, and then after every multiple of the last number.
@@ -38,16 +38,12 @@ class Plan:
     axes: Axes
     layouts: list[Layout | None]  # of the arrays that the call gives
     operators: set[Hashable]  # those that the trial has seen
-    faintness: int  # of its factors. A call with less may show what the trial could not see.
     has_noise: bool
     written: list[int]  # the weights, by their places, that a forward pass writes into
     spans: Sequence[Span]  # each rank's samples
     wanted: Sequence[Span]  # those that were asked for, which differ if they have failed
     uses: int = 0
     is_doubted: bool = False  # since a call has left it
-
-    def covers(self, trace: Trace) -> bool:
-        return trace.operators <= self.operators and trace.faintness >= self.faintness
 
     def is_due(self, wanted: Sequence[Span]) -> bool:
         """Whether it needs another trial before its next use."""
@@ -159,8 +155,8 @@ class _Trial:
         if self._gradients is not None:
             self._compare_gradients(part, axes, layouts, division)
             self._compare_writes(self._written_by_both_passes, self._sandbox.written())
-        seen = part.trace.operators, part.trace.faintness, part.trace.has_noise
-        return Plan(axes, layouts, *seen, list(part.written), spans, wanted)
+        operators, has_noise = part.trace.operators, part.trace.has_noise
+        return Plan(axes, layouts, operators, has_noise, list(part.written), spans, wanted)
 
     def _run(self, inputs: list[Any], failure: str) -> Run:
         refusal = None

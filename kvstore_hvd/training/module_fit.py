@@ -9,7 +9,6 @@ which is just before `fit` reads it.
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import inspect
 import itertools
@@ -68,11 +67,17 @@ def _fit(original: Method, *args: Any, **kwargs: Any) -> None:
         original(*call.args, **call.kwargs)
 
 
-def _score(original: Method, module: Any, eval_data: Any, *args: Any, **kwargs: Any) -> Any:
+def _score(original: Method, *args: Any, **kwargs: Any) -> Any:
     """Passes over the batches of which this rank has no sample."""
-    if isinstance(eval_data, DistributedLoader):
-        eval_data = _StandIn(eval_data, functools.partial(itertools.filterfalse, empty.is_empty))
-    return original(module, eval_data, *args, **kwargs)
+    call = inspect.signature(original).bind(*args, **kwargs)
+    if isinstance(call.arguments["eval_data"], DistributedLoader):
+        most = call.arguments.get("num_batch")  # which counts those batches too
+
+        def own_parts(data: Any) -> Iterator[object]:
+            return itertools.filterfalse(empty.is_empty, itertools.islice(data, most))
+
+        call.arguments["eval_data"] = _StandIn(call.arguments["eval_data"], own_parts)
+    return original(*call.args, **call.kwargs)
 
 
 @contextlib.contextmanager
@@ -91,9 +96,7 @@ def _sitting_out_empty_parts(module: Any) -> Iterator[None]:
     def forward_backward(data_batch: object) -> None:
         nonlocal is_empty
         if not (is_empty := empty.is_empty(data_batch)):
-            return stock["forward_backward"](data_batch)
-        for replica in filter(None, map(replica_of, modules.parts(module))):
-            replica.sit_out()
+            stock["forward_backward"](data_batch)
 
     def update_metric(*args: Any, **kwargs: Any) -> None:
         nonlocal is_empty

@@ -8,12 +8,31 @@ import images
 import mxnet as mx
 import numpy as np
 import pytest
-from kit import MXNET_2, Side, array, assert_close, compare, mlp, only_mxnet_1, weights
+from kit import (
+    MXNET_2,
+    Side,
+    amp,
+    array,
+    assert_close,
+    compare,
+    mlp,
+    only_mxnet_1,
+    scale_losses,
+    sequence,
+    weights,
+)
 from mxnet import autograd, gluon
 from mxnet.gluon.contrib import estimator
 from mxnet.gluon.data import ArrayDataset, DataLoader, SimpleDataset
 
-from kvstore_hvd import DistributedLoader, DistributedSampler, Mesh, checkpoint, reduce_metric
+from kvstore_hvd import (
+    DistributedLoader,
+    DistributedSampler,
+    Mesh,
+    checkpoint,
+    reduce_metric,
+    shard_parameters,
+)
 from kvstore_hvd.mxcompat.metrics import metric
 from kvstore_hvd.nn import SyncBatchNorm
 from kvstore_hvd.randomness import draw_log
@@ -256,7 +275,8 @@ def test_ranks_with_one_seed_draw_other_noise_in_their_transforms(kv):
 def test_generators_that_a_data_set_holds_repeat_no_number_and_resume(kv, folder, options):
     def make():
         own = np.random.RandomState(0), np.random.default_rng(0), random.Random(0)
-        data = SimpleDataset(range(12)).transform(lambda _: np.array([g.random() for g in own]))
+        chains = [[lambda: np.array([g.random() for g in own])] * 9] * 9
+        data = SimpleDataset(range(12)).transform(lambda _: chains[0][0]())
         return DistributedLoader(DataLoader(data, 6, **options), kv)
 
     loader, state = make(), model(kv)
@@ -399,6 +419,60 @@ def test_training_on_batches_with_fewer_samples_than_ranks(kv):
                 with pytest.raises(ValueError, match=r"leaves none for this rank.*if len\(x\)"):
                     net(x)
             trainer.step(len(x) if side.alone else loader.batch_size)
+        return weights(net)
+
+    compare(kv, scenario)
+
+
+def tiny_batches(side, ahead):
+    """Pairs of a part and its batch's size. Some have fewer samples than ranks."""
+    edges = np.cumsum([0, 1, 6, 6, 2, 1, 6, 2])
+    order = [list(range(start, stop)) for start, stop in zip(edges, edges[1:])]
+    loader = DataLoader(ArrayDataset(*regression(edges[-1])), batch_sampler=order)
+    loader = loader if side.alone else DistributedLoader(loader, side.kv)
+    pairs, waiting = zip((x for x, _ in loader), map(len, order)), collections.deque()
+    for pair in pairs:
+        waiting.append(pair)
+        if len(waiting) > ahead:
+            yield waiting.popleft()
+    yield from waiting
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.by_horovod
+@pytest.mark.parametrize(("ahead", "shards"), [(0, False), (1, False), (0, True)])
+def test_a_gans_critic_gets_nothing_stale_from_a_rank_without_a_sample(kv, ahead, shards):
+    def scenario(side):
+        width = regression(1)[0].shape[1]
+        nets = sequence(*(gluon.nn.Dense(width, "tanh", in_units=width) for _ in range(2)))
+        generator, critic = side.start(nets)
+        if shards and not side.alone:
+            shard_parameters(critic, kv)
+        trainers = side.trainer(critic, "sgd"), side.trainer(generator, "sgd")
+        for x, size in tiny_batches(side, ahead):
+            for trainer in trainers:
+                if len(x):
+                    with autograd.record():
+                        fake = generator(x)
+                        loss = critic(fake.detach() - x if trainer is trainers[0] else fake) ** 2
+                    loss.backward()
+                trainer.step(size)
+        return weights(generator)
+
+    compare(kv, scenario)
+
+
+@pytest.mark.ranks(3)
+def test_a_rank_without_a_sample_learns_the_loss_scale(kv):
+    def scenario(side):
+        net = side.start(mlp())
+        scale_losses(trainer := side.trainer(net, "sgd"))
+        for step, (x, size) in enumerate(tiny_batches(side, 0)):
+            if len(x):
+                factor = np.inf if step == 2 else 1e-3
+                with autograd.record(), amp.scale_loss(net(x) ** 2 * factor, trainer) as loss:
+                    autograd.backward(loss)
+            trainer.step(size * 1e-3)
         return weights(net)
 
     compare(kv, scenario)

@@ -77,21 +77,40 @@ def test_a_rank_without_a_sample_adds_nothing_of_its_last_batch(store):
     assert_close(train(store), train(None))
 
 
-def test_gradients_that_the_script_writes_are_summed_in_every_step(store):
+def test_a_pass_that_no_update_followed_gives_way_to_a_tiny_batch(store):
+    """A GAN's critic makes such a pass for the generator."""
+
     def train(store):
+        module = mx.mod.Module(symbol_for(1)[0])
+        for batch in started(module, store, Batches((6, 1), (2, 1), (6, 1))):
+            for updates in (True, False):
+                if batch.data[0].size:
+                    module.forward_backward(batch)
+                if updates:
+                    module.update()
+        return weights(module)
+
+    assert_close(train(store), train(None))
+
+
+def test_gradients_that_the_script_writes_are_summed_unless_a_rank_has_no_data(store):
+    def train(store, *sizes):
         module, helper = (mx.mod.Module(symbol_for(1)[0]) for _ in range(2))
-        batches = started(module, store, Batches(*[(6, 1)] * 3))
+        batches = started(module, store, Batches(*[(size, 1) for size in sizes]))
         helper.bind(batches.provide_data, batches.provide_label)
         for batch in batches:
             helper.set_params(*module.get_params())
-            helper.forward_backward(batch)
+            if batch.data[0].size:
+                helper.forward_backward(batch)
             found = (one._exec_group.grad_arrays for one in (helper, module))
             for (source,), (target,) in zip(*found):
                 source.copyto(target)
             module.update()
         return weights(module)
 
-    assert_close(train(store), train(None))
+    assert_close(train(store, 6, 6, 6), train(None, 6, 6, 6))
+    with pytest.raises(RuntimeError, match="unclear whose gradients count"):
+        train(store, 6, 2)
 
 
 def test_fit_calls_back_on_all_ranks_around_a_tiny_batch_and_score_skips_it(store, folder):
@@ -99,8 +118,12 @@ def test_fit_calls_back_on_all_ranks_around_a_tiny_batch_and_score_skips_it(stor
         module, metric = mx.mod.BucketingModule(symbol_for, 1), mx.metric.create("ce")
         batches, numbers = started(module, store, Batches((6, 1), (2, 0), (6, 1), (1, 1))), []
 
+        held_out = Batches((6, 1), (1, 1), (6, 1), (6, 1))
+        held_out = DistributedLoader(held_out, store) if store else held_out
+
         def call_back(progress):
             numbers.append(progress.nbatch)
+            module.score(held_out, "acc", num_batch=2)
             if store:
                 checkpoint.save(folder, module, sampler=batches)
 

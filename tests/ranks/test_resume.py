@@ -12,6 +12,7 @@ import pytest
 from kit import (
     Side,
     assert_array_equal,
+    assert_close,
     both_modes,
     mlp,
     only_mxnet_1,
@@ -22,6 +23,7 @@ from kit import (
 from mxnet import gluon
 from mxnet.gluon import nn
 
+import kvstore_hvd
 from kvstore_hvd import DistributedSampler, checkpoint
 from kvstore_hvd.checkpoint import background
 from kvstore_hvd.checkpoint.export import export
@@ -413,3 +415,29 @@ def test_the_last_few_are_kept_and_the_one_before_is_taken(kv, folder, damaged):
         assert names[sound - 5].exists() == names[sound - 6].exists() == (count == 3)
     with pytest.raises(ValueError, match="keep must be"):
         checkpoint.save(folder, net, kvstore=kv, keep=0)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("scatters", [False, True])
+@pytest.mark.parametrize("frozen", [range(2), range(2, 8), range(6)], ids=str)
+def test_sums_keep_their_order_whatever_is_frozen_at_the_load(folder, frozen, scatters):
+    kv = kvstore_hvd.create(shared_memory=False, reduce_scatter=scatters)
+
+    def freeze(net, step):
+        net[1].weight.grad_req = net[1].bias.grad_req = "null" if step in frozen else "write"
+
+    def train(first):
+        side = Side(kv, sharded=scatters, shape=(40,))
+        net = side.start(sequence(*(nn.Dense(n, "tanh", in_units=40) for n in (40, 40, 1))))
+        freeze(net, 6 if first else 0)  # as in the last steps
+        trainer = side.trainer(net, "adam")
+        if first:
+            checkpoint.load(folder, net, trainer)
+        for step in range(first, 8):
+            freeze(net, step)
+            side.train(net, trainer, [step])
+            if step == 3:
+                checkpoint.save(folder, net, trainer)
+        return weights(net)
+
+    assert_close(train(0), train(4), 0)

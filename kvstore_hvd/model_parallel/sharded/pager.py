@@ -24,6 +24,7 @@ from kvstore_hvd.model_parallel.sharded.transport import Transport
 from kvstore_hvd.model_parallel.sharded.whole import Loan, Whole
 from kvstore_hvd.mxcompat.autograd import set_fresh_grad
 from kvstore_hvd.options import Options
+from kvstore_hvd.params import short_batches
 from kvstore_hvd.params.provenance import zero
 from kvstore_hvd.plans.layout import consecutive_runs
 
@@ -218,6 +219,9 @@ class Pager:
         different numbers of passes may reach a weight in different ones."""
         parameter = self.parameters[whole.number]
         is_unused = mxcompat.has_fresh_grad(mxcompat.data_of(parameter)[0])
+        if short_batches.marks_since(self.group.ranks, whole.summed_at):  # of an earlier batch
+            whole.contributors = set()
+        whole.summed_at = short_batches.now()
         others = whole.contributors - writers if is_unused and not everyone else set()
         if parameter.grad_req != "add" and others and writers & whole.contributors:
             raise RuntimeError(

@@ -53,6 +53,7 @@ class Whole:
         self.next_read: int | None = None  # the number of the weight that the script last read next
         self.shard_loans = 0  # how often the script has asked for the shard
         self.contributors: set[int] = set()  # the ranks whose passes are in the shard's gradient
+        self.summed_at = 0  # by the clock of params/short_batches.py
         self.outputs: dict[str, OutputBuffer] = {}  # of Horovod's collectives
         self._loan = self._shard_loan = weakref.ref(Loan())
         self._names: list[str] = []

@@ -5,47 +5,37 @@ Its operators would fail with errors that name no cause, or crash.
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Sequence
-from typing import Any
+import weakref
+from typing import Any, Callable
 
 import mxnet as mx
 from mxnet.gluon import Block, HybridBlock
 from mxnet.ndarray import NDArray
 
-from kvstore_hvd import hooks, nested
+from kvstore_hvd import hooks, mxcompat, nested
 from kvstore_hvd.hooks import Method, wrap
-from kvstore_hvd.plans.layout import Span
 
-_latest: dict[int, tuple[object, int]] = {}  # an empty part's arrays by id, and the batch's size
-
-
-class _Thread(threading.local):
-    """Another thread may fetch ahead by more on one rank than on another."""
-
-    is_short = False
+# The arrays of each loader's latest empty part by their ids, with the size of that batch.
+_latest: dict[int, tuple[NDArray, int]] = {}
+_forgetters = weakref.WeakKeyDictionary[object, Callable[[], object]]()
 
 
-_thread = _Thread()
-
-
-def note_spans(spans: Sequence[Span]) -> None:
-    _thread.is_short = any(start == stop for start, stop in spans)
-
-
-def is_short() -> bool:
-    """Whether the latest batch has left any rank without a sample. All ranks know that."""
-    return _thread.is_short
-
-
-def note(part: Any, size: int) -> None:
+def note(loader: object, part: Any, size: int) -> None:
     _install()
-    _latest.clear()
-    _latest.update({id(array): (array, size) for array in _arrays(part)})
+    if loader in _forgetters:
+        _forgetters[loader]()
+    found = {id(array): (array, size) for array in _arrays(part)}
+    _latest.update(found)
+    _forgetters[loader] = weakref.finalize(loader, _forget, list(found))
 
 
 def is_empty(part: Any) -> bool:
     return bool(_latest) and any(id(array) in _latest for array in _arrays(part))
+
+
+def _forget(keys: list[int]) -> None:
+    for key in keys:
+        _latest.pop(key, None)
 
 
 def _arrays(part: Any) -> list[NDArray]:
@@ -67,6 +57,20 @@ def _install() -> None:
                 )
         return original(block, *args, **kwargs)
 
+    def forward(
+        original: Method, module: object, data_batch: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Refuses the part of a rank that has no samples."""
+        if is_empty(data_batch):
+            raise ValueError(
+                "This batch has fewer samples than ranks, which leaves none for this rank, and "
+                "MXNet cannot compute on empty arrays. Put the pass under `if batch.data[0].size:`"
+                ', and update on all ranks. Or leave it out, as by last_batch_handle="discard".'
+            )
+        return original(module, data_batch, *args, **kwargs)
+
     for kind in (Block, HybridBlock):
         if "__call__" in vars(kind):
             wrap(kind, "__call__")(call)
+    if mxcompat.Module:
+        wrap(mxcompat.Module, "forward")(forward)

@@ -13,10 +13,11 @@ from mxnet.gluon.data import DataLoader, Dataset
 
 from kvstore_hvd import job, messages, randomness
 from kvstore_hvd.mxcompat import loaders
+from kvstore_hvd.params import short_batches
 from kvstore_hvd.plans.layout import even_spans
 from kvstore_hvd.randomness import held
 from kvstore_hvd.reach import DataReach
-from kvstore_hvd.store import Horovod
+from kvstore_hvd.store import Horovod, internals
 from kvstore_hvd.training import loading, passes
 from kvstore_hvd.training.loader import empty, orders, parts
 from kvstore_hvd.training.loader.feed import Delivery, Feed
@@ -76,6 +77,7 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         store = Horovod() if kvstore is None else kvstore
         self._source: Any = loaders.in_python(batches)
         self._rank, self._ranks = store.rank, store.num_workers
+        self._members = internals(store).group.ranks
         self._by_indices = loaders.is_plain(batches)
         if self._by_indices:
             loaders.stop_reloading(self._source)
@@ -222,7 +224,6 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         self._receiving_thread = threading.get_ident()
         if not delivery:
             self._feed.balancer.stop_at_step(0)
-            empty.note_spans([])
             if self._record:
                 self._record.end()
             self._at = at._replace(has_ended=True, epoch=at.epoch + (not at.has_ended))
@@ -236,9 +237,9 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         self._record.drawn_directly += delivery.size
         start, stop = delivery.spans[self._rank]
         self._feed.balancer.stop_at_step(stop - start)
-        empty.note_spans(delivery.spans)
+        short_batches.note_batch(self._members, any(a == b for a, b in delivery.spans))
         if start == stop:
-            empty.note(delivery.content, delivery.size)
+            empty.note(self, delivery.content, delivery.size)
         return delivery.content
 
     def _forget_look(self) -> None:
