@@ -20,7 +20,7 @@ from kvstore_hvd.checkpoint.learners import Learner
 from kvstore_hvd.checkpoint.parts import TensorParts
 from kvstore_hvd.checkpoint.reader import Reader
 from kvstore_hvd.checkpoint.training import TrainingState
-from kvstore_hvd.params import table_gradient
+from kvstore_hvd.params import short_batches, table_gradient
 from kvstore_hvd.params.placement import placement_of
 from kvstore_hvd.params.provenance import Gradient, Series, history, zero
 from kvstore_hvd.params.rows import from_rows
@@ -47,6 +47,8 @@ def capture(training: TrainingState, parts: TensorParts) -> dict[str, list[Entry
                 "lineage": numbered.setdefault(gradient.series, len(numbered)),
                 "traced": history.traced,
                 "precedence": _precedence(gradient),
+                "marks": _marks(gradient, learner),
+                "is_rewritten": gradient.is_rewritten,
             }
             found[name].append(
                 entry | _add_values(parts, name, parameter, learner, gradient, device)
@@ -57,16 +59,22 @@ def capture(training: TrainingState, parts: TensorParts) -> dict[str, list[Entry
 def restore(training: TrainingState, saved: Reader, same_layout: bool) -> None:
     records = [record["gradients"] for record in saved.content["ranks"]]
     numbered: dict[int, Series | None] = defaultdict(Series, {0: None})
+    history.passed_at = short_batches.now()
     for name, learner in _learners(training).items():
         parameter, gradients = training.parameters[name], learner.gradients(name)
         for gradient in gradients:
             _forget(gradient, learner)
+        entries = [entry for record in records for entry in record.get(name, ())]
+        fewest = min((e["marks"] for e in entries if e.get("marks") is not None), default=0)
+        # A rank that had no sample of the latest batch holds the gradient of an earlier one.
+        entries = [e for e in entries if (e.get("marks") or 0) <= fewest or e["is_rewritten"]]
         if same_layout:
             box = placement_of(parameter).box
             for gradient, entry in zip(gradients, records[training.group.rank].get(name, ())):
-                _fill(gradient.array, saved, box, [(entry, 1)])
-                _set_flags(gradient, entry, _ranks(learner), numbered[entry["lineage"]])
-        elif gradients and (entries := [e for record in records for e in record.get(name, ())]):
+                if entry in entries:
+                    _fill(gradient.array, saved, box, [(entry, 1)])
+                    _set_flags(gradient, entry, _ranks(learner), numbered[entry["lineage"]])
+        elif gradients and entries:
             _restore_sum(gradients, saved, parameter, learner, entries)
 
 
@@ -118,6 +126,13 @@ def _precedence(gradient: Gradient) -> float:
     return -1 if gradient.pending else 1 / (1 + gradient.age)
 
 
+def _marks(gradient: Gradient, learner: Learner) -> int | None:
+    """Those of params/short_batches.py since its pass, if it awaits a sum."""
+    if gradient.adds or gradient.pending or not _is_needed(gradient):
+        return None
+    return short_batches.marks_since(_ranks(learner), gradient.written_at)
+
+
 def _add_values(
     parts: TensorParts,
     name: str,
@@ -165,7 +180,7 @@ def _forget(gradient: Gradient, learner: Learner) -> None:
         zero([gradient.array])
     gradient.summed_over = gradient.series = gradient.set_aside = None
     gradient.fresh = gradient.pending = gradient.was_scattered = False
-    gradient.is_applied = gradient.marked is None
+    gradient.is_applied, gradient.traced_at = gradient.marked is None, history.passed_at
 
 
 def _set_flags(

@@ -143,8 +143,8 @@ class Gradients:
         return GradientState.NEW
 
     def follows_short_batch(self) -> bool:
-        """Whether a batch since the last sum has had fewer samples than ranks."""
-        return short_batches.has_come_since(self._group.ranks, self.summed_at)
+        """Whether this sum is for a batch with fewer samples than ranks."""
+        return short_batches.is_latest_short(self._group.ranks, self.summed_at)
 
     def last_pass(self) -> LastPass:
         if len(self._flags):  # A Trainer's gradients are stale once they are applied.
@@ -183,7 +183,7 @@ class Gradients:
                         gradient.summed_over = None  # the script may have marked it by hand
                     if gradient.adds and not (following and gradient.summed_over):
                         history.localise([gradient])
-                    elif gradient.adds or found < claim:
+                    elif gradient.adds or (found < claim and not self._is_kept(gradient, found)):
                         surplus.append(gradient.array)
                     gradient.fresh = True
         zero(surplus)
@@ -282,6 +282,9 @@ class Gradients:
         if following and not gradient.adds:
             return _STALE
         return _NEW - gradient.age - _MARK * self._marks_since(gradient)
+
+    def _is_kept(self, gradient: Gradient, claim: int) -> bool:
+        return claim > _SUMMED and bool(self._marks_since(gradient)) and gradient.is_rewritten
 
     def _marks_since(self, gradient: Gradient) -> int:
         ranks = self._group.ranks

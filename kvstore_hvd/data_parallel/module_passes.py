@@ -38,7 +38,7 @@ def withdraw_if_older(params: Sequence[Param], own: LastPass, total: float) -> N
     if any(own < newer <= total for newer in LastPass):
         for param in params:
             for gradient in param.state.gradients:
-                gradient.fresh = False
+                gradient.fresh &= not gradient.is_applied and gradient.is_rewritten
 
 
 def look_for_writes(group: Group, params: Sequence[Param], have_all_data: bool) -> None:

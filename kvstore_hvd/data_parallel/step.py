@@ -188,7 +188,6 @@ class _Step:
             self._choose_passes(header)
             new, summed = gradients.settle(self._following)
         gradients.summed_at = short_batches.now()
-        short_batches.note_sum(replica.group.ranks)
         if self._in_join:
             join.before_sum(replica, new, self._leader, self._following)
         rollback = Rollback(gradients.buckets.all) if new and self._may_roll_back() else None
@@ -202,6 +201,8 @@ class _Step:
         if rollback:
             rollback.unless_finite(param.state.gradients[0].array for param in new)
         history.passes_since_sum = 0
+        if short_batches.note_sum(replica.group.ranks):
+            history.after_mark()
         if self._leader is not None:
             join.after_sum(replica, summed, self._leader, self.updates)
         elif not replica.setup.options.check_every:

@@ -30,6 +30,11 @@ inline uint64_t* flags_of(Chunk& chunk) {
 // While this is set, MXNet allocates the chunk's memory when that is first used.
 inline bool& delays_allocation(Chunk& chunk) { return reinterpret_cast<bool*>(flags_of(chunk))[1]; }
 
+// The engine's variable counts the finished writes, in the word after its table of methods.
+inline uint64_t writes_to(Chunk& chunk) {
+  return reinterpret_cast<const uint64_t*>(flags_of(chunk)[-1])[1];
+}
+
 // oneDNN's description of a chunk's memory must not outlive that memory, and MXNet has no call that
 // drops one of the plain layout.
 inline std::shared_ptr<void>& layout_description(Chunk& chunk) {

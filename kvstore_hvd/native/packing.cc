@@ -8,6 +8,7 @@
 #endif
 
 #include "checksum.h"
+#include "chunk.h"
 #include "engine.h"
 
 Mxnet engine;
@@ -96,6 +97,13 @@ extern "C" int kvstore_hvd_cold_copy(int device, Handle source, Handle target, i
 
 extern "C" int kvstore_hvd_checksum(Handle array, int64_t bytes, Handle total) {
   return (new Checksum(array, bytes, total))->push(0, "kvstore_hvd_checksum");
+}
+
+// For a dense array. It is 0 in a build of MXNet whose chunks we cannot read.
+extern "C" int kvstore_hvd_count_writes(Handle array) try {
+  return static_cast<int>(writes_to(*static_cast<Chunk*>(chunk_of(array))));
+} catch (const std::runtime_error&) {
+  return 0;
 }
 
 // How many of these weights have a gradient that no update has used.

@@ -94,6 +94,14 @@ def checksum_of(array: NDArray) -> NDArray:
     return total
 
 
+def count_writes(array: NDArray) -> int:
+    """Changes with every write to a dense array, even of the same values. It waits for those."""
+    if array.stype != "default" or not array.size:
+        return 0
+    array.wait_to_read()
+    return library().kvstore_hvd_count_writes(array.handle)
+
+
 def add_checksum(array: NDArray, total: NDArray) -> None:
     if all(array.shape):
         dense = array if array.stype == "default" else array.tostype("default")

@@ -36,7 +36,7 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import mxcompat
 from kvstore_hvd.mxcompat.autograd import has_fresh_grad, set_fresh_grad
-from kvstore_hvd.native.packing import FreshFlags
+from kvstore_hvd.native.packing import FreshFlags, count_writes
 from kvstore_hvd.params import short_batches
 from kvstore_hvd.params.rows import no_rows
 from kvstore_hvd.plans.stalls import Ranks
@@ -61,6 +61,7 @@ class Gradient:
         self._offered = False
         self.is_applied = False  # a Module's stays fresh after its update, so this tells
         self.traced_at = 0  # by the clock of short_batches.py
+        self.writes_at_mark: tuple[int, int] | None = None  # its `written_at`, and their number
         self.series: Series | None = None  # that of the pass that wrote it
         self.later_passes = 0  # in its series
         self.summed_at = -1
@@ -93,6 +94,12 @@ class Gradient:
     def written_at(self) -> int:
         """For a fresh one. If the last pass was not traced, nothing was fresh before it."""
         return self.traced_at if history.traced or self.marked is None else history.passed_at
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether the script has written it since a mark, as with a sum that it keeps by hand."""
+        noted = self.writes_at_mark
+        return bool(noted and noted[0] == self.written_at and noted[1] != count_writes(self.array))
 
     @functools.cached_property
     def variable(self) -> str | None:
@@ -168,6 +175,15 @@ class History:
         self.passes, self.passed_at = self.passes + 1, short_batches.now()
         if not tracing:  # no gradient was waiting, so no earlier pass matters
             self.passes_since_sum = 1
+
+    def after_mark(self) -> None:
+        """For each one of short_batches.py."""
+        for gradient in list(self.gradients.values()):
+            is_used = gradient.pending or gradient.is_applied
+            is_waiting = (gradient.marked is None or gradient.fresh) and not is_used
+            noted, time = gradient.writes_at_mark, gradient.written_at
+            if is_waiting and not gradient.adds and not (noted and noted[0] == time):
+                gradient.writes_at_mark = time, count_writes(gradient.array)
 
     def before_writing(self, gradients: Sequence[Gradient]) -> None:
         # Beside a frozen weight, oneDNN marks a bias's gradient as fresh but leaves it as it is.

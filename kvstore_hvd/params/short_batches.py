@@ -37,24 +37,29 @@ def now() -> int:
     return next(_clock)
 
 
-def note_batch(ranks: Ranks, is_short: bool) -> None:
+def note_batch(ranks: Ranks, is_short: bool) -> bool:
+    """Returns whether it is a mark, as does `note_sum`."""
     if threading.current_thread() is not threading.main_thread():
-        return
+        return False
     if is_short:
         record = _records.setdefault(ranks, _Record())
         record.latest, record.batches_since = now(), 0
         record.marks.append(record.latest)
     elif ranks in _records:
         _records[ranks].batches_since += 1
+    return is_short
 
 
-def note_sum(ranks: Ranks) -> None:
-    if may_be_in_use(ranks):
+def note_sum(ranks: Ranks) -> bool:
+    if is_mark := may_be_in_use(ranks):
         _records[ranks].marks.append(now())
+    return is_mark
 
 
-def has_come_since(ranks: Ranks, time: int) -> bool:
-    return ranks in _records and _records[ranks].latest > time
+def is_latest_short(ranks: Ranks, since: int) -> bool:
+    """Whether the latest batch is a short one, and has come after that time."""
+    record = _records.get(ranks)
+    return bool(record and not record.batches_since and record.latest > since)
 
 
 def marks_since(ranks: Ranks, time: int) -> int:

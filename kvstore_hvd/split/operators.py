@@ -34,6 +34,7 @@ _AXIS_PLACES = {
     **dict.fromkeys(("softmax", "log_softmax"), -4),
 }
 _SCALING = "multiply", "true_divide"
+_TURNS = 16  # of a loop that are told apart. With more, each longer sequence would need a trial.
 _PLUMBING = "kvstore_hvd.", "mxnet.ndarray", "mxnet.numpy", "mxnet.util", "mxnet._"
 _OF_GRAPHS = "create", "invoke", "free"  # 2.0's functions behind a CachedOp
 
@@ -61,6 +62,7 @@ class Trace:
     def __init__(self, trial: Rules | None = None) -> None:
         self.trial = trial
         self.operators: set[Hashable] = set()
+        self._turns: dict[Hashable, int] = {}
         self.blocks: list[str] = []  # those that are running, the outermost first
         self.suspects: list[Suspect] = []  # only in a trial
         self.has_noise = self.has_draws = self.has_batch_norm = False  # only in a trial
@@ -72,6 +74,17 @@ class Trace:
             yield
         finally:
             _trace.reset(token)
+
+    def factor(self, number: Any) -> Hashable:
+        """Its size, and the place in the code that applies it. One that has grown eightfold may
+        uncover what its trial took for rounding."""
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+            frame = frame.f_back
+        place = id(frame.f_code), frame.f_lasti
+        turn = self._turns[place] = min(self._turns.get(place, 0) + 1, _TURNS)
+        fraction, exponent = math.frexp(float(number))
+        return place, turn, exponent // 3 if fraction else None
 
     def refuse(self, deed: str) -> UnsplittableError:
         return UnsplittableError(f"{self.blocks[-1] if self.blocks else 'it'} {deed}")
@@ -137,7 +150,7 @@ def _invoke(original: Method, handle: int, arrays: Any, keys: Any, values: Any, 
         return original(handle, arrays, keys, values, *rest)
     settings, name = dict(zip(keys, values)), internals.operator_name(handle)
     axes = (str(value) for key, value in settings.items() if key in _AXES)
-    trace.operators.add((name, "scalar" in settings and _factor(settings["scalar"]), *axes))
+    trace.operators.add((name, "scalar" in settings and trace.factor(settings["scalar"]), *axes))
     if not trace.trial:
         return original(handle, arrays, keys, values, *rest)
     changes = graphs.without_noise(name, settings, trace.trial.quantile)
@@ -155,7 +168,7 @@ def _call_packed(original: Method, function: Any, *arguments: Any) -> Any:
         return original(function, *arguments)
     others = [one for one in arguments if not isinstance(one, NDArray)]
     numbers = [one for one in others if isinstance(one, Real)]
-    sizes = tuple(map(_factor if name in _SCALING else bool, numbers))
+    sizes = tuple(map(trace.factor if name in _SCALING else bool, numbers))
     trace.operators.add((name, repr(others) if REDUCING.search(name) else sizes))
     if not trace.trial:
         return original(function, *arguments)
@@ -171,16 +184,6 @@ def _call_packed(original: Method, function: Any, *arguments: Any) -> Any:
     settings = {"axis": arguments[_AXIS_PLACES[name]]} if name in _AXIS_PLACES else {}
     trace.note(name, arguments, settings, result)
     return result
-
-
-def _factor(number: Any) -> Hashable:
-    """Its size, and the place in the code that applies it. One that has grown eightfold may uncover
-    what its trial took for rounding."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
-        frame = frame.f_back
-    fraction, exponent = math.frexp(float(number))
-    return id(frame.f_code), frame.f_lasti, exponent // 3 if fraction else None
 
 
 def _compile(original: Method, compiled: object, sym: Any, *args: Any, **kwargs: Any) -> None:

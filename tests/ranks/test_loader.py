@@ -463,6 +463,30 @@ def test_a_gans_critic_gets_nothing_stale_from_a_rank_without_a_sample(kv, ahead
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.parametrize("way", ["accumulates by hand", "drops batches, and resumes"])
+def test_what_a_rank_without_a_sample_holds_of_earlier_batches(kv, folder, way):
+    def scenario(side):
+        net = side.start(gluon.nn.Dense(1, in_units=5, use_bias=False))
+        trainer, total = side.trainer(net, "sgd"), 0
+        for step, (x, size) in enumerate(tiny_batches(side, 0)):
+            if len(x):
+                with autograd.record():
+                    loss = net(x) ** 2
+                loss.backward()
+                total = total + net.weight.grad()
+            if step in (3, 6):
+                if way == "accumulates by hand":
+                    net.weight.grad()[:], total = total, 0
+                elif not side.alone:
+                    checkpoint.save(folder, net, trainer)
+                    checkpoint.load(folder, net, trainer)
+                trainer.step(size)
+        return weights(net)
+
+    compare(kv, scenario)
+
+
+@pytest.mark.ranks(3)
 def test_a_rank_without_a_sample_learns_the_loss_scale(kv):
     def scenario(side):
         net = side.start(mlp())

@@ -97,6 +97,7 @@ def test_gradients_that_the_script_writes_are_summed_unless_a_rank_has_no_data(s
     def train(store, *sizes):
         module, helper = (mx.mod.Module(symbol_for(1)[0]) for _ in range(2))
         batches = started(module, store, Batches(*[(size, 1) for size in sizes]))
+        held_out = DistributedLoader(Batches((2, 1)), store) if store else Batches((2, 1))
         helper.bind(batches.provide_data, batches.provide_label)
         for batch in batches:
             helper.set_params(*module.get_params())
@@ -106,6 +107,7 @@ def test_gradients_that_the_script_writes_are_summed_unless_a_rank_has_no_data(s
             for (source,), (target,) in zip(*found):
                 source.copyto(target)
             module.update()
+            module.score(held_out, "acc")
         return weights(module)
 
     assert_close(train(store, 6, 6, 6), train(None, 6, 6, 6))

@@ -545,7 +545,7 @@ def mixing_by_slices_behind_a_number_that_grows():
     def mix(block, hidden):
         parts = hidden[1:], hidden[:1]
         rolled = xp.concatenate(parts) if MXNET_2 else xp.concat(*parts, dim=0)
-        return (1 - block.factor) * hidden + block.factor * rolled
+        return sum(term * factor for term, factor in ((hidden, 0.5), (rolled, block.factor)))
 
     net = named("Annealed", mix)
     factors = np.array([1e-9] * 4 + [0.5] * 3, "float32")

@@ -14,6 +14,7 @@ from mxnet.gluon.data import DataLoader, Dataset
 from kvstore_hvd import job, messages, randomness
 from kvstore_hvd.mxcompat import loaders
 from kvstore_hvd.params import short_batches
+from kvstore_hvd.params.provenance import history
 from kvstore_hvd.plans.layout import even_spans
 from kvstore_hvd.randomness import held
 from kvstore_hvd.reach import DataReach
@@ -237,7 +238,8 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         self._record.drawn_directly += delivery.size
         start, stop = delivery.spans[self._rank]
         self._feed.balancer.stop_at_step(stop - start)
-        short_batches.note_batch(self._members, any(a == b for a, b in delivery.spans))
+        if short_batches.note_batch(self._members, any(a == b for a, b in delivery.spans)):
+            history.after_mark()
         if start == stop:
             empty.note(self, delivery.content, delivery.size)
         return delivery.content
