@@ -122,7 +122,7 @@ class Replica(abc.ABC):
         gradients, buckets = self.gradients, self.gradients.buckets
         gradients.refresh()
         dense = (p for p in self.params if p.ready and not (p.sums_itself or p.sparse_grad))
-        keys = [param.key for param in dense if param.key in saved and param.arrays()[0].size]
+        keys = [param.key for param in dense if param.key in saved and all(param.arrays()[0].shape)]
         numbers = sorted({saved[key] for key in keys})
         rounds = {key: numbers.index(saved[key]) for key in keys}
         if rounds == buckets.rounds and buckets.fit:

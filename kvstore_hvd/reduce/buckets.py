@@ -11,7 +11,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from kvstore_hvd import devices, job
-from kvstore_hvd.arrays import byte_size, dtype_name
+from kvstore_hvd.arrays import dtype_name
 from kvstore_hvd.comm.group import Group, OutputBuffer
 from kvstore_hvd.native.packing import Copies, Copy
 from kvstore_hvd.params.param import Param
@@ -169,6 +169,12 @@ class Bucket:
             source.copyto(target)
 
 
+def gradient_bytes(param: Param) -> int:
+    """By its weight, which may be sparse, since a frozen parameter has no gradient."""
+    weight = param.arrays()[0]
+    return math.prod(weight.shape) * np.dtype(weight.dtype).itemsize
+
+
 def in_forward_order(buckets: Iterable[Bucket]) -> list[Bucket]:
     return sorted(buckets, key=lambda bucket: -bucket.depth)
 
@@ -214,9 +220,9 @@ class Buckets:
         new = [
             param
             for param in params
-            if param.key not in self.rounds and not param.sparse_grad and param.arrays()[0].size
+            if param.key not in self.rounds and not param.sparse_grad and gradient_bytes(param)
         ]
-        sizes = [byte_size(param.arrays()[0]) for param in new]
+        sizes = list(map(gradient_bytes, new))
         if not new:
             return []
         most, large = self._limits(new[0].arrays()[0].context, sum(sizes))
