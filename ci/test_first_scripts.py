@@ -33,6 +33,7 @@ def test_the_readme(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_the_tutorial_goes_on_where_it_was_stopped(tmp_path):
     def losses(script):
         return re.findall(r"Epoch (\d+): loss (\S+)", on_two_ranks(script, tmp_path))

@@ -32,7 +32,7 @@ assert all(path.startswith(sys.prefix) for path in (kvstore_hvd.__file__, *libra
 """
 NEWEST = "3.13"
 # What reads Python's bytecode, or leans most on NumPy's rules and private names.
-RANK_TESTS = "collectives", "released_checkpoint", "sampler_resume", "states_files"
+RANK_TESTS = "collectives", "released_checkpoint", "sampler_resume"
 
 
 class Environment:

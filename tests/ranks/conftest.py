@@ -46,6 +46,9 @@ def pytest_pycollect_makeitem(collector):
     if not isinstance(made, list):
         return made
     cases = [item for item in made if Row.of(item).takes(item)]
+    for item in cases:
+        if Row.of(item).long and not Row.of(item).is_first_for(item):
+            item.add_marker(pytest.mark.long)
     if collector.config.pluginmanager.hasplugin("xdist"):
         # One worker takes a whole group, or each would start every job.
         for item in cases:

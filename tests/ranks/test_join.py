@@ -75,6 +75,7 @@ def test_another_collective_inside_join_is_named(kv):
 
 @pytest.mark.ranks(2)
 @pytest.mark.once
+@pytest.mark.long
 def test_thousands_of_steps_mixed_with_metrics_and_a_slow_validation(kv):
     side = Side(kv)
     net = side.start(gluon.nn.Dense(1))

@@ -7,6 +7,8 @@ import pytest
 
 from . import runs
 
+pytestmark = pytest.mark.xdist_group("loading")  # All share two launches.
+
 SCRIPT = """
 import itertools, json, multiprocessing, random, sys, threading, zlib
 import mxnet as mx
