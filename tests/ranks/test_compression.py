@@ -383,7 +383,7 @@ def test_a_skipped_batch_leaves_no_trace_in_the_tensors_that_stayed_finite(kv, c
     assert_close(*found, 0)
 
 
-@pytest.mark.parametrize("compression", COMPRESSORS[1:], ids=lambda one: one["type"])
+@each_compressor
 @pytest.mark.under_gloo(False)
 def test_a_parameter_that_is_frozen_during_a_resume_keeps_its_residual(kv, compression, folder):
     def go_on(net, trainer):
@@ -401,7 +401,7 @@ def test_a_parameter_that_is_frozen_during_a_resume_keeps_its_residual(kv, compr
         net, trainer = two_matrices(kv, compression, "float32")
         net[0].weight.grad_req = "null"
         kvstore_hvd.checkpoint.load(folder, net, trainer)
-    assert_close(go_on(net, trainer), go_on(*unbroken), 1e-6)
+    assert_close(go_on(net, trainer), go_on(*unbroken), 0)
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e25])

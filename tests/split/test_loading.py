@@ -212,9 +212,9 @@ def test_each_sample_is_loaded_once(found):
 
 
 def test_transforms_repeat_no_number(found):
-    for rows in of_kind("noise", found[1][0]).values():
-        assert [len(set(column)) for column in zip(*rows)] == [len(rows)] * 3
-        assert len(rows) in (16, 46)
+    for name, rows in of_kind("noise", found[1][0]).items():
+        count = 16 if name == "noise: late" else 46
+        assert [len(set(column)) for column in zip(*rows)] == [count] * 3
 
 
 def test_a_sampler_with_a_generator_of_its_own_loses_no_sample(found):
