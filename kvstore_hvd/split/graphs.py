@@ -23,6 +23,7 @@ _ALONG = {
     **dict.fromkeys(("sort", "argsort", "softmin", "softmax", "log_softmax"), -1),
     **dict.fromkeys(("masked_softmax", "masked_log_softmax"), -1),
 }
+_JOINING = re.compile("[Cc]oncat(enate)?$")
 BATCH_NORM = re.compile("BatchNorm|batch_norm")
 _DROPOUT = "Dropout", "RNN"
 DRAW = re.compile(r"(?:_(?:random|npi)_)?(normal|uniform)(?:_like|_n)?")
@@ -52,6 +53,9 @@ class Suspect(NamedTuple):
             [length == samples != other for length, other in zip(*shapes)]
             for shapes in zip(self.inputs, in_part.inputs)
         ]
+        if _JOINING.search(self.operator):  # of pieces of the batch, in any order
+            lengths = zip(self.output, in_part.output, self.inputs[0])
+            return any(whole == samples not in (part, piece) for whole, part, piece in lengths)
         if any(sum(flags) > 1 for flags in of_samples):  # a value for each pair of samples
             return True
         if self.operator.endswith("gather_nd") and self.inputs[1][0] > 1:  # It picks within each.
@@ -73,7 +77,8 @@ def moving_axes(operator: str, settings: Mapping[str, Any]) -> Sequence[int] | N
 
 
 def is_suspect(operator: str, settings: Mapping[str, Any]) -> bool:
-    return bool(REDUCING.search(operator)) or moving_axes(operator, settings) != []
+    combines = REDUCING.search(operator) or _JOINING.search(operator)
+    return bool(combines) or moving_axes(operator, settings) != []
 
 
 def held_at(kind: str, first: Any, second: Any, quantile: float) -> tuple[Any, Any]:
@@ -112,12 +117,13 @@ class Graph:
 
     def quiet_symbol(self, quantile: float) -> Any:
         """The same graph with no noise, which is `symbol` itself if that has none."""
+        nodes = _all_nodes(self._json)
+        if not any(without_noise(node["op"], node.get("attrs", {}), quantile) for node in nodes):
+            return self.symbol
         graph = json.loads(self.symbol.tojson())
         for node in _all_nodes(graph):
             if changes := without_noise(node["op"], node.get("attrs", {}), quantile):
                 node.setdefault("attrs", {}).update(changes)
-        if graph == self._json:
-            return self.symbol
         return internals.symbol_from(graph, type(self.symbol))
 
     @functools.cached_property

@@ -35,6 +35,16 @@ def pattern(shape: tuple[int, ...]) -> np.ndarray:
     return np.resize(_PATTERN, math.prod(shape)).reshape(shape)
 
 
+@mxcompat.untracked()
+def unless_zero(array: NDArray) -> NDArray:
+    """An input of zeros may be a gate too. If it holds indices, numbers below 1 still mean 0."""
+    if array.stype != "default" or not array.size or np.dtype(array.dtype).kind != "f":
+        return array
+    if array.asnumpy().any():
+        return array
+    return mx.nd.array(np.abs(pattern(array.shape)) / 5, array.context, array.dtype)
+
+
 class Run:
     """What a call has given in the sandbox."""
 

@@ -118,7 +118,7 @@ class _Trial:
 
     def __init__(self, group: Group, call: Call, opened: Sandbox, quantile: float) -> None:
         self._group, self._call, self._sandbox, self._quantile = group, call, opened, quantile
-        self._inputs = [mxcompat.legacy(array) for array in call.inputs]
+        self._inputs = [sandbox.unless_zero(mxcompat.legacy(array)) for array in call.inputs]
 
     def run_whole(self) -> None:
         """With the BatchNorm that the parts will have. MXNet's own rounds otherwise, and a deep

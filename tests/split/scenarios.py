@@ -525,6 +525,27 @@ def a_flip_in_a_graph_behind_a_factor_that_grows():
     return mixed_later("FlippedInGraph", lambda operators, h: operators.flip(h, 0), True)
 
 
+def rotate(operators, hidden):
+    if MXNET_2:
+        return operators.concatenate([hidden[1:], hidden[:1]])
+    return operators.concat(hidden.slice_axis(0, 1, None), hidden.slice_axis(0, 0, 1), dim=0)
+
+
+@scenario(True, "Rotated mixes the samples")
+def slices_behind_a_factor_that_grows():
+    return mixed_later("Rotated", rotate)
+
+
+@scenario(True, "mixes the samples, in `")
+def slices_in_a_graph_behind_a_factor_that_grows():
+    return mixed_later("RotatedInGraph", rotate, not MXNET_2)
+
+
+@scenario(True, "runs Anchored whole")
+def the_first_sample_behind_a_factor_that_grows():
+    return mixed_later("Anchored", lambda _, h: h[:1] - h)
+
+
 @scenario(True, "Stepped mixes the samples")
 def a_negative_step_behind_a_factor_that_grows():
     return mixed_later("Stepped", lambda _, h: h[::-1])
@@ -543,9 +564,7 @@ def attention_among_samples_behind_a_factor_that_grows():
 @scenario(True, "runs Annealed whole")
 def mixing_by_slices_behind_a_number_that_grows():
     def mix(block, hidden):
-        parts = hidden[1:], hidden[:1]
-        rolled = xp.concatenate(parts) if MXNET_2 else xp.concat(*parts, dim=0)
-        return sum(term * factor for term, factor in ((hidden, 0.5), (rolled, block.factor)))
+        return sum(term * factor for term, factor in ((hidden, 0.5), (hidden[:1], block.factor)))
 
     net = named("Annealed", mix)
     factors = np.array([1e-9] * 4 + [0.5] * 3, "float32")
