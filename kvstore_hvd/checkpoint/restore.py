@@ -235,7 +235,7 @@ class LoadPlan:
                 if set(sync.group.ranks) <= set(self._training.group.ranks):
                     sync.edits.discard(place)
             if not any(place in sync.edits for sync, place in state.syncs.items()):
-                drift.forget_edit(state)
+                drift.forget_edit(state.identity)
                 state.edited_after_pass, state.outdated = False, None
 
     def _set_attributes(self, learner: Learner, fills: bool) -> None:

@@ -159,7 +159,8 @@ class DriftCheck:
         """For a step in which the parameters have new arrays."""
         for param in self._params:
             if param.trainable and not param.sums_itself:
-                watch(param.state, self._group.ranks, param.key, param.label, param.weight())
+                owner = param.state.identity
+                watch(owner, self._group.ranks, param.key, param.label, param.weight())
 
     def before_update(self, suspected: bool) -> None:
         enter_dropped()
@@ -177,8 +178,8 @@ class DriftCheck:
         everyones = self._group.gather_objects([one.asscalar() for one in checksums])
         for param, found in zip(arrays, zip(*everyones)):
             if text := _difference(param.label, dict(zip(self._group.ranks, found))):
-                for told in (one.state for one in arrays if one.state in _watched):
-                    del _watched[told]  # a script that goes on need not hear it twice
+                for told in arrays:
+                    _watched.pop(told.state.identity, None)  # so that it is said only once
                 raise RuntimeError(f"{when} {text}. {_ADVICE}")
 
 

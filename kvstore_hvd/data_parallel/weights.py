@@ -110,7 +110,7 @@ class WeightSync:
         for place, param in zip(places, params):
             if not param.ready:
                 param.initialize(shapes[place])
-            drift.forget_edit(param.state)
+            drift.forget_edit(param.state.identity)
             param.state.edited_after_pass = False
             for sync, number in list(param.state.syncs.items()):
                 if sync.group.ranks == self.group.ranks:

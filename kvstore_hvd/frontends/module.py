@@ -18,7 +18,7 @@ from kvstore_hvd.errors import MXNetTypeError
 from kvstore_hvd.frontends import agreement, registry
 from kvstore_hvd.mxcompat import modules
 from kvstore_hvd.mxcompat.optimizers import batch_size_of
-from kvstore_hvd.params.param import Param, ParamState
+from kvstore_hvd.params.param import Identity, Param, ParamState
 from kvstore_hvd.params.provenance import Gradient, history
 from kvstore_hvd.plans.matching import Description
 from kvstore_hvd.reduce.codecs import Compression
@@ -54,9 +54,6 @@ def set_up(
     """Lets Module make its optimizer as if it had no store."""
     states_file = modules.take_states_file(module)
     names_its_keys = isinstance(optimizer, str) or not optimizer.idx2name
-    if earlier := replica_of(module):  # which each rank would drop at a moment of its own
-        for param in earlier.params:
-            drift.release(param.state)
     with whole_batch(module, store):
         init_alone()
     replica = ModuleReplica(module, store, names_its_keys)
@@ -80,9 +77,10 @@ class ModuleParam(Param):
     def state(self) -> ParamState:
         return self._state
 
-    def bind(self, arrays: list[NDArray], given: Grads, adds: bool) -> None:
+    def bind(self, arrays: list[NDArray], given: Grads, adds: bool, identity: Identity) -> None:
         """Buckets and reshaped executors mostly share their memory, and a new `bind` does not."""
         state = self._state
+        state.identity = identity
         grads = [grad for grad in given if grad is not None] or self.grads()
         sources = [
             [mxcompat.storage_id(array.handle) for array in some] for some in (arrays, grads)
@@ -175,7 +173,7 @@ class ModuleReplica(Replica):
     def replacing_weights(self, module: Module, names: Container[str] | None) -> Iterator[None]:
         replaced = [param for name, param in self.by_name.items() if names is None or name in names]
         for param in replaced:
-            drift.before_edit(param.state)
+            drift.before_edit(param.state.identity)
         yield
         self._bind(module)
         for param in replaced:
@@ -193,11 +191,12 @@ class ModuleReplica(Replica):
 
     def _bind(self, module: Module) -> set[str]:
         """Returns the names for which this Module has gradients."""
-        offered = set()
-        for name, arrays, grads in _arrays(modules.executors(module)):
+        offered, executors = set(), modules.executors(module)
+        identities = modules.shared_notes(executors, Identity)
+        for name, arrays, grads in _arrays(executors):
             if name in self.by_name:
-                adds = modules.executors(module).grad_req.get(name) == "add"
-                self.by_name[name].bind(arrays, grads, adds)
+                adds = executors.grad_req.get(name) == "add"
+                self.by_name[name].bind(arrays, grads, adds, identities[name])
             elif grads[0] is not None:
                 raise ValueError(
                     f"'{name}' was not in the bucket that was current in init_optimizer. "

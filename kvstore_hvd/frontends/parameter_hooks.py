@@ -88,7 +88,7 @@ def _cast(original: Method, parameter: Parameter, *args: Any, **kwargs: Any) -> 
 def _edit(original: Method, parameter: Parameter, *args: Any, **kwargs: Any) -> None:
     """Notes that the script has set a weight, on which the ranks must agree again."""
     if state := gluon_param.state_of(parameter):
-        drift.before_edit(state)
+        drift.before_edit(state.identity)
     original(parameter, *args, **kwargs)
     if state and mxcompat.data_of(parameter):
         gluon_param.refresh(state, parameter)

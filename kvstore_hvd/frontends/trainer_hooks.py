@@ -91,5 +91,5 @@ def install() -> None:
         if not replica_of(self):
             for parameter in trainers.parameters(self):
                 if state := gluon_param.state_of(parameter):
-                    drift.release(state)
+                    drift.release(state.identity)
         original(self, scale)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from operator import attrgetter
-from typing import TYPE_CHECKING, Callable, cast
+from typing import TYPE_CHECKING, Any, Callable, cast
 
 if TYPE_CHECKING:
     from mxnet.module import ExecutorGroup, Module
@@ -18,6 +19,15 @@ store: Callable[[Module], object] = attrgetter("_kvstore")
 
 def attach_store(module: Module, kvstore: object, update_on_kvstore: bool) -> None:
     module._kvstore, module._update_on_kvstore = kvstore, update_on_kvstore
+
+
+def shared_notes(group: ExecutorGroup, new: Callable[[], Any]) -> defaultdict[str, Any]:
+    """One for all Modules that share their weights. They have in common a list with a dictionary
+    for each device, and MXNet reads nothing behind those."""
+    shared = group.shared_data_arrays
+    if not isinstance(shared[-1], defaultdict):
+        shared.append(defaultdict(new))
+    return shared[-1]
 
 
 def updates_on_kvstore(module: Module) -> bool:

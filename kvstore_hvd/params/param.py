@@ -29,10 +29,15 @@ class Sync(Protocol):
     def before_forward(self) -> None: ...
 
 
+class Identity:
+    """Stands for a weight in the checks for drift, and lives as long as anything can train that."""
+
+
 class ParamState:
     """What we know of a parameter. It belongs to the parameter, so any Trainer can step it."""
 
     def __init__(self) -> None:
+        self.identity = Identity()
         self.weights: list[NDArray] = []
         self.gradients: list[Gradient] = []
         # The framework's own holders of those arrays, which it replaces whenever it replaces them.

@@ -15,6 +15,7 @@ class ExecutorGroup:  # DataParallelExecutorGroup
     param_arrays: list[list[NDArray]]
     grad_arrays: list[list[NDArray | None]] | None
     aux_arrays: list[list[NDArray]]
+    shared_data_arrays: list[Any]
 
 class Module:
     binded: bool

@@ -155,7 +155,8 @@ def test_the_parts_of_a_sequential_module_take_batches_of_any_size(kv):
     assert_close(train(kv, ours), train(None, alone))
 
 
-def test_a_new_optimizer_is_no_drift_whenever_the_old_one_is_collected(kv):
+@pytest.mark.parametrize("is_another", [False, True], ids=["optimizer", "sharing Module"])
+def test_no_drift_whenever_an_earlier_one_is_collected(kv, is_another):
     scores = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=37, name="wide")
     module = mx.mod.Module(mx.sym.SoftmaxOutput(scores, name="softmax"))
     batches = started(module, kv, Batches(*[(6, 1)] * 3))
@@ -164,10 +165,16 @@ def test_a_new_optimizer_is_no_drift_whenever_the_old_one_is_collected(kv):
         module.update()
         if not step:
             old = [module._updater]
+            if is_another:
+                old.append(module)
+                module = mx.mod.Module(module.symbol)
+                module.bind(batches.provide_data, batches.provide_label, shared_module=old[1])
             module.init_optimizer(kv, "sgd", SETTINGS, force_init=True)
         if step == kv.rank:
             old.clear()
         gc.collect()
+    del module
+    gc.collect()
     drift.enter_dropped()
     ledgers = [e.trained.asscalar() for e in drift._ledger.values() if e.label == "wide_weight"]
     assert ledgers
