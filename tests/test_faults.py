@@ -60,6 +60,14 @@ def test_one_ranks_end_ends_the_job(way, fault, pattern):
 
 
 @once
+@pytest.mark.parametrize(
+    ("way", "cause"), [("thread", "Another thread takes"), ("scaling", "The script has written")]
+)
+def test_an_idle_ranks_gradient_is_refused_if_it_may_be_stale(way, cause):
+    assert_failed(start(2, "tests/jobs/idle_rank.py", way), f"earlier batch's gradient .* {cause}")
+
+
+@once
 @each_way
 def test_a_late_rank_is_named_and_then_ends_the_job(way):
     job = train(3, "stall", way=way, LATER_TIMEOUT="5")

@@ -30,7 +30,7 @@ from kvstore_hvd.process import threads
 Facts = dict[str, Any]
 Numbers = Sequence[float]
 _FOLLOWING = "the end of join()"
-_NUMBERS = 8
+_NUMBERS = 9
 
 
 class Digested(Facts):

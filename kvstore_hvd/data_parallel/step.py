@@ -20,7 +20,7 @@ from mxnet.ndarray import NDArray
 
 from kvstore_hvd import job, mxcompat
 from kvstore_hvd.comm import handshake
-from kvstore_hvd.data_parallel import balancer, facts, join, module_passes, weights
+from kvstore_hvd.data_parallel import balancer, facts, idle_ranks, join, module_passes, weights
 from kvstore_hvd.data_parallel.gradients import GradientState
 from kvstore_hvd.data_parallel.replica import Replica
 from kvstore_hvd.native import clock
@@ -47,6 +47,7 @@ class Header(NamedTuple):
     all_new: float  # all of the rank's gradients await their sum
     all_summed: float
     last_pass: float  # a LastPass
+    passes: float  # backward, since the last sum
     suspects_drift: float
     needs_plan: float  # it has new arrays, or its script has looked at the optimizer's states
     reads_gradients: float
@@ -180,6 +181,8 @@ class _Step:
         """Queues the sums that are not there yet, and sets the optimizer's scale. In shared memory
         the dense sums are only noted here, and `update` does them in its own pass."""
         replica, gradients, size = self._replica, self._replica.gradients, self._replica.group.size
+        if history.passes_since_sum * size < header.passes and not self._following:
+            idle_ranks.check(gradients.trainable, replica.group.ranks)
         if header.all_new == size:
             new, summed = gradients.all_are(GradientState.NEW)
         elif header.all_summed == size and header.last_pass:
@@ -258,6 +261,7 @@ class _Step:
             all_new=state is GradientState.NEW,
             all_summed=state is GradientState.SUMMED,
             last_pass=replica.gradients.last_pass(),
+            passes=history.passes_since_sum,
             suspects_drift=replica.drift.suspects,
             needs_plan=not replica.gradients.is_connected or replica.update.has_news,
             # Before its first step has ended, a script has had no chance to show that.

@@ -135,7 +135,9 @@ def _hook_step() -> None:
         """Counts each backward pass of an executor exactly once."""
         if history.gradients:
             with mxcompat.untracked():
-                history.before_writing(history.find(executor.grad_arrays or ()))
+                written = history.find(executor.grad_arrays or ())
+                history.before_writing(written)
+            history.passes_since_sum += bool(written)
         original(executor, *args, **kwargs)
 
     @wrap(mxcompat.Module, "update")

@@ -5,7 +5,7 @@ That rank still holds the gradients which the others have overwritten since. So 
 may fetch ahead, so for some batches each sum is a mark too.
 
 A DistributedLoader tells all its ranks each batch's size, so they have the same marks without a
-message. Batches that another thread takes do not count, since it may be further ahead on one rank.
+message. A batch that another thread takes is no mark, since that may be further ahead on one rank.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ class _Record:
 
 _clock = itertools.count(1)
 _records: dict[Ranks, _Record] = {}
+idle_without_mark: set[Ranks] = set()  # among these, another thread has taken an empty part
 
 
 def now() -> int:
@@ -37,9 +38,11 @@ def now() -> int:
     return next(_clock)
 
 
-def note_batch(ranks: Ranks, is_short: bool) -> bool:
+def note_batch(ranks: Ranks, is_short: bool, is_idle: bool) -> bool:
     """Returns whether it is a mark, as does `note_sum`."""
     if threading.current_thread() is not threading.main_thread():
+        if is_idle:
+            idle_without_mark.add(ranks)
         return False
     if is_short:
         record = _records.setdefault(ranks, _Record())

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import images
 import mxnet as mx
@@ -35,6 +36,7 @@ from kvstore_hvd import (
 )
 from kvstore_hvd.mxcompat.metrics import metric
 from kvstore_hvd.nn import SyncBatchNorm
+from kvstore_hvd.params import short_batches
 from kvstore_hvd.randomness import draw_log
 from kvstore_hvd.training.loader import parts
 
@@ -484,6 +486,27 @@ def test_what_a_rank_without_a_sample_holds_of_earlier_batches(kv, folder, way):
         return weights(net)
 
     compare(kv, scenario)
+
+
+@pytest.mark.ranks(3)
+def test_a_thread_may_take_tiny_batches_if_no_gradient_outlasts_a_step(kv, monkeypatch):
+    monkeypatch.setattr(short_batches, "idle_without_mark", set())
+
+    def scenario(side):
+        net = side.start(mlp())
+        trainer = side.trainer(net, "sgd")
+        with ThreadPoolExecutor(1) as thread:
+            batches = thread.submit(list, tiny_batches(side, 0)).result()
+        for x, size in batches:
+            if len(x):
+                with autograd.record():
+                    loss = net(x) ** 2
+                loss.backward()
+            trainer.step(size)
+        return weights(net)
+
+    compare(kv, scenario)
+    assert bool(short_batches.idle_without_mark) == (kv.rank > 0)
 
 
 @pytest.mark.ranks(3)

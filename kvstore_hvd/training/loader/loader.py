@@ -238,7 +238,8 @@ class DistributedLoader(DataLoader):  # since the Estimator takes nothing else
         self._record.drawn_directly += delivery.size
         start, stop = delivery.spans[self._rank]
         self._feed.balancer.stop_at_step(stop - start)
-        if short_batches.note_batch(self._members, any(a == b for a, b in delivery.spans)):
+        is_short = any(a == b for a, b in delivery.spans)
+        if short_batches.note_batch(self._members, is_short, is_idle=start == stop):
             history.after_mark()
         if start == stop:
             empty.note(self, delivery.content, delivery.size)
