@@ -164,9 +164,9 @@ def test_no_drift_whenever_an_earlier_one_is_collected(kv, is_another):
         module.forward_backward(batch)
         module.update()
         if not step:
-            old = [module._updater]
+            old = [module._updater, module]
             if is_another:
-                old.append(module)
+                module.optimizer_initialized = False  # or the next would borrow the optimizer
                 module = mx.mod.Module(module.symbol)
                 module.bind(batches.provide_data, batches.provide_label, shared_module=old[1])
             module.init_optimizer(kv, "sgd", SETTINGS, force_init=True)
