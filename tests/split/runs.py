@@ -10,8 +10,9 @@ import numpy as np
 from harness import launch
 
 NUMBER = r"-?\d+\.\d+(?:e[-+]\d+)?"
-# The shell keeps the streams apart.
-_REDIRECTED = "sh", "-c", 'exec "$@" <../stdin >../stdout 2>../stderr', "sh"
+# The shell keeps the streams apart. Tests that run in the background inherit an ignored SIGINT.
+_SHELL = 'exec env --default-signal=INT "$@" <../stdin >../stdout 2>../stderr'
+_REDIRECTED = "sh", "-c", _SHELL, "sh"
 
 
 class Run(NamedTuple):
