@@ -495,7 +495,8 @@ def test_a_thread_may_take_tiny_batches_if_no_gradient_outlasts_a_step(kv, monke
     def scenario(side):
         net = side.start(mlp())
         trainer = side.trainer(net, "sgd")
-        with ThreadPoolExecutor(1) as thread:
+        # Each thread has its own NumPy mode.
+        with ThreadPoolExecutor(1, initializer=mx.npx.set_np if MXNET_2 else None) as thread:
             batches = thread.submit(list, tiny_batches(side, 0)).result()
         for x, size in batches:
             if len(x):
