@@ -24,6 +24,9 @@ _ALONG = {
     **dict.fromkeys(("masked_softmax", "masked_log_softmax"), -1),
 }
 _JOINING = re.compile("[Cc]oncat(enate)?$")
+# Those that can pick some of the samples, and leave out the others.
+PICKING = re.compile(r"(slice(_axis|_like)?|take|pick|topk|gather_nd|indexing|[Ll]ast)$")
+_SHAPING = re.compile(r"((zeros|ones|full|arange|normal|uniform)_like|(shape|size)_array)$")
 BATCH_NORM = re.compile("BatchNorm|batch_norm")
 _DROPOUT = "Dropout", "RNN"
 DRAW = re.compile(r"(?:_(?:random|npi)_)?(normal|uniform)(?:_like|_n)?")
@@ -48,7 +51,8 @@ class Suspect(NamedTuple):
         if self[:2] != in_part[:2] or self.inputs == in_part.inputs:
             return False
         if self.output == in_part.output:
-            return bool(REDUCING.search(self.operator))
+            picks = PICKING.search(self.operator) and self.inputs[0] != in_part.inputs[0]
+            return bool(REDUCING.search(self.operator) or (picks and all(self.inputs)))
         of_samples = [
             [length == samples != other for length, other in zip(*shapes)]
             for shapes in zip(self.inputs, in_part.inputs)
@@ -77,8 +81,15 @@ def moving_axes(operator: str, settings: Mapping[str, Any]) -> Sequence[int] | N
 
 
 def is_suspect(operator: str, settings: Mapping[str, Any]) -> bool:
-    combines = REDUCING.search(operator) or _JOINING.search(operator)
-    return bool(combines) or moving_axes(operator, settings) != []
+    is_named = any(names.search(operator) for names in (REDUCING, _JOINING, PICKING))
+    return is_named or moving_axes(operator, settings) != []
+
+
+def read_by(operator: str, inputs: Sequence[Any]) -> Sequence[Any]:
+    """Those of an operator's inputs of which it uses the values, and not only the shape."""
+    if _SHAPING.search(operator):
+        return []
+    return inputs[:1] if operator.endswith("_like") else inputs
 
 
 def held_at(kind: str, first: Any, second: Any, quantile: float) -> tuple[Any, Any]:
@@ -130,12 +141,21 @@ class Graph:
     def operators(self) -> set[str]:
         return {node["op"] for node in _all_nodes(self._json)}
 
+    @functools.cached_property
+    def _read(self) -> set[int]:
+        """The nodes whose values can reach an output."""
+        found = {entry[0] for entry in self._json["heads"]}
+        for number, node in reversed(list(enumerate(self._json["nodes"]))):
+            if number in found:
+                found.update(entry[0] for entry in read_by(node["op"], node["inputs"]))
+        return found
+
     def suspects(self, shapes: Sequence[Shape]) -> list[Suspect]:
         """For inputs of these shapes."""
         nodes = {
             n: node
             for n, node in enumerate(self._json["nodes"])
-            if is_suspect(node["op"], node.get("attrs", {}))
+            if n in self._read and is_suspect(node["op"], node.get("attrs", {}))
         }
         if not nodes:
             return []

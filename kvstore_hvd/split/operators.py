@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import math
-import sys
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -24,7 +23,8 @@ from kvstore_hvd.hooks import Method, wrap
 from kvstore_hvd.mxcompat import methods
 from kvstore_hvd.mxcompat.operators import INVOKE, PACKED_FUNCTION
 from kvstore_hvd.split import graphs, internals
-from kvstore_hvd.split.graphs import BATCH_NORM, DRAW, REDUCING, Graph, Suspect
+from kvstore_hvd.split.graphs import BATCH_NORM, DRAW, REDUCING, Graph
+from kvstore_hvd.split.suspects import Suspects, place_in_code
 
 _AXES = frozenset({"axis", "axes", "dim", "dim1", "dim2", "transpose_a", "transpose_b", "exclude"})
 # Where the functions of mx.np and mx.npx have their axis.
@@ -35,7 +35,6 @@ _AXIS_PLACES = {
 }
 _SCALING = "multiply", "true_divide"
 _TURNS = 16  # of a loop that are told apart. With more, each longer sequence would need a trial.
-_PLUMBING = "kvstore_hvd.", "mxnet.ndarray", "mxnet.numpy", "mxnet.util", "mxnet._"
 _OF_GRAPHS = "create", "invoke", "free"  # 2.0's functions behind a CachedOp
 
 
@@ -64,7 +63,7 @@ class Trace:
         self.operators: set[Hashable] = set()
         self._turns: dict[Hashable, int] = {}
         self.blocks: list[str] = []  # those that are running, the outermost first
-        self.suspects: list[Suspect] = []  # only in a trial
+        self.suspects = Suspects()  # only in a trial
         self.has_noise = self.has_draws = self.has_batch_norm = False  # only in a trial
 
     @contextlib.contextmanager
@@ -78,16 +77,17 @@ class Trace:
     def factor(self, number: Any) -> Hashable:
         """Its size, and the place in the code that applies it. One that has grown eightfold may
         uncover what its trial took for rounding."""
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
-            frame = frame.f_back
-        place = id(frame.f_code), frame.f_lasti
+        place = place_in_code()
         turn = self._turns[place] = min(self._turns.get(place, 0) + 1, _TURNS)
         fraction, exponent = math.frexp(float(number))
         return place, turn, exponent // 3 if fraction else None
 
+    @property
+    def block(self) -> str:
+        return self.blocks[-1] if self.blocks else "it"
+
     def refuse(self, deed: str) -> UnsplittableError:
-        return UnsplittableError(f"{self.blocks[-1] if self.blocks else 'it'} {deed}")
+        return UnsplittableError(f"{self.block} {deed}")
 
     def note(
         self, operator: str, arguments: Sequence[Any], settings: dict[str, Any], result: Any
@@ -95,12 +95,8 @@ class Trace:
         """For a trial."""
         self.check_tape(arguments)
         self.note_kinds([operator])
-        if graphs.is_suspect(operator, settings):
-            shapes = tuple(one.shape for one in arguments if isinstance(one, NDArray))
-            output = result if isinstance(result, NDArray) else result[0]
-            place = self.blocks[-1] if self.blocks else "it"
-            axes = graphs.moving_axes(operator, settings)
-            self.suspects.append(Suspect(operator, place, shapes, output.shape, axes))
+        arrays = [one for one in arguments if isinstance(one, NDArray)]
+        self.suspects.note(operator, self.block, arrays, settings, result)
 
     def note_kinds(self, operators: Collection[str]) -> None:
         self.has_batch_norm |= any(map(BATCH_NORM.search, operators))
@@ -137,6 +133,8 @@ def install() -> None:
     wrap(mx.nd.CachedOp, "__call__")(_call_graph)
     wrap(mx.nd.CachedOp, "__del__")(_forget_graph)
     wrap(NDArray, "asnumpy")(_read)
+    for kind in (NDArray, mx.np.ndarray):
+        wrap(kind, "__getitem__")(_index)
     wrap(Parameter, methods.FINISH_DEFERRED_INIT)(_initialize)
     wrap(HybridBlock, internals.BUILD_GRAPH)(_build_graph)
     if PACKED_FUNCTION:
@@ -213,8 +211,15 @@ def _call_graph(original: Method, compiled: object, *arrays: Any, **options: Any
     result = original(mx.nd.CachedOp(quiet, *args, **kwargs), *arrays, **options)
     trace.check_tape(arrays)
     trace.note_kinds(graph.operators)
-    for found in graph.suspects([array.shape for array in arrays if array is not None]):
-        trace.suspects.append(found._replace(place=f"the node {found.place}"))
+    trace.suspects.note_graph(graph, [array for array in arrays if array is not None])
+    return result
+
+
+def _index(original: Method, array: NDArray, key: Any) -> Any:
+    """Shows a trial the views of an array, for which no operator runs."""
+    result, trace = original(array, key), current()
+    if trace and trace.trial and isinstance(result, NDArray) and not mxcompat.is_traced(None):
+        trace.suspects.note("indexing", trace.block, [array], {}, result)
     return result
 
 

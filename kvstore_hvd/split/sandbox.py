@@ -36,7 +36,7 @@ def pattern(shape: tuple[int, ...]) -> np.ndarray:
 
 
 @mxcompat.untracked()
-def unless_zero(array: NDArray) -> NDArray:
+def _unless_zero(array: NDArray) -> NDArray:
     """An input of zeros may be a gate too. If it holds indices, numbers below 1 still mean 0."""
     if array.stype != "default" or not array.size or np.dtype(array.dtype).kind != "f":
         return array
@@ -68,6 +68,7 @@ class Sandbox:
 
     def __init__(self, call: Call) -> None:
         self._call = call
+        self.inputs = [_unless_zero(mxcompat.legacy(array)) for array in call.inputs]
         self._recorded = {id(a) for a in call.held if a.grad is None and needs_gradient(a)}
         self._arrays = {
             number: mxcompat.legacy(array)

@@ -118,7 +118,7 @@ class _Trial:
 
     def __init__(self, group: Group, call: Call, opened: Sandbox, quantile: float) -> None:
         self._group, self._call, self._sandbox, self._quantile = group, call, opened, quantile
-        self._inputs = [sandbox.unless_zero(mxcompat.legacy(array)) for array in call.inputs]
+        self._inputs = opened.inputs
 
     def run_whole(self) -> None:
         """With the BatchNorm that the parts will have. MXNet's own rounds otherwise, and a deep
@@ -182,9 +182,8 @@ class _Trial:
 
     def _compare_forms(self, part: Run, samples: int) -> Refusal | None:
         whole = self._whole
-        for one, other in zip(whole.trace.suspects, part.trace.suspects):
-            if one.mixes(other, samples):
-                return Refusal(f"{one.place} mixes the samples, in `{one.operator}`", True)
+        if one := whole.trace.suspects.find_mixing(part.trace.suspects, samples):
+            return Refusal(f"{one.place} mixes the samples, in `{one.operator}`", True)
         if len(whole.arrays) != len(part.arrays) or not _are_equal(whole.plain, part.plain):
             return Refusal("what it returns beside arrays depends on the number of samples")
         return None

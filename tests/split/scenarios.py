@@ -546,6 +546,62 @@ def the_first_sample_behind_a_factor_that_grows():
     return mixed_later("Anchored", lambda _, h: h[:1] - h)
 
 
+def mixed_behind_a_gate(name, pick, is_hybridized=False):
+    """The gate is all but shut at first, and no array shows that by being zero."""
+
+    def mix(operators, hidden, opening):
+        gate = (mx.npx if MXNET_2 else operators).sigmoid(opening)
+        times = operators.multiply if MXNET_2 else operators.broadcast_mul
+        return times(hidden, 1 + times(gate, pick(operators, hidden)))
+
+    class Gated(Hybrid):
+        def __init__(self):
+            super().__init__()
+            self.body = sequence(nn.Dense(6, "tanh", in_units=4), nn.Dense(2, in_units=6))
+
+        def compute(self, operators, x, opening):
+            return mix(operators, self.body(x), opening)
+
+    net, steps = type(name, (Gated,), {})(), []
+    net.hybridize(is_hybridized)
+
+    def loss_of(x):
+        return ((net(x, xp.ones((1, 1)) * (1 if len(steps) > 3 else -20)) - 1) ** 2).mean()
+
+    return train(net, sizes=[8] * 6, loss_of=loss_of, before=steps.append)
+
+
+def first_row(operators, hidden):
+    return hidden[:1] if MXNET_2 else operators.slice_axis(hidden, 0, 0, 1)
+
+
+@scenario(True, "Picked mixes the samples")
+def one_sample_behind_a_gate_that_opens():
+    return mixed_behind_a_gate("Picked", lambda _, hidden: hidden[-1].reshape((1, 2)))
+
+
+@scenario(True, "mixes the samples, in `")
+def one_sample_in_a_graph_behind_a_gate_that_opens():
+    return mixed_behind_a_gate("PickedInGraph", first_row, True)
+
+
+@scenario()
+def a_sample_that_is_picked_for_its_shape():
+    def ones(operators, hidden):
+        return operators.ones_like(first_row(operators, hidden).reshape((1, 2)))
+
+    return [one for way in (False, True) for one in mixed_behind_a_gate("Shaped", ones, way)]
+
+
+@scenario()
+def a_loop_over_the_samples():
+    def loop(_, hidden):
+        rows = [row * row.sum() / len(hidden[0]) for row in hidden]
+        return xp.stack(rows) if MXNET_2 else xp.stack(*rows)
+
+    return train(Around(loop), sizes=(8, 7))
+
+
 @scenario(True, "Stepped mixes the samples")
 def a_negative_step_behind_a_factor_that_grows():
     return mixed_later("Stepped", lambda _, h: h[::-1])
