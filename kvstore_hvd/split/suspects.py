@@ -28,8 +28,9 @@ class Suspects:
 
     def __init__(self) -> None:
         self._found: dict[Hashable, list[Suspect]] = {}
-        # A block may pick a sample only to learn its shape. The array keeps its storage in use.
-        self._unread: dict[Hashable, tuple[Hashable, Suspect, NDArray]] = {}
+        # A block may pick a sample only to learn its shape.
+        self._unread: dict[Hashable, dict[int, tuple[Hashable, Suspect]]] = {}
+        self._picked: dict[int, NDArray] = {}  # so that no other array gets its id or storage
 
     def note(
         self,
@@ -46,7 +47,8 @@ class Suspects:
         shapes, axes = tuple(one.shape for one in inputs), graphs.moving_axes(operator, settings)
         place, suspect = place_in_code(), Suspect(operator, block, shapes, output.shape, axes)
         if PICKING.search(operator) and axes == []:
-            self._unread[_memory_of(output)] = place, suspect, output
+            self._unread.setdefault(_memory_of(output), {})[id(output)] = place, suspect
+            self._picked[id(output)] = output
         else:
             self._add(place, suspect)
 
@@ -71,8 +73,11 @@ class Suspects:
 
     def _note_reads(self, arrays: Sequence[NDArray]) -> None:
         for array in arrays if self._unread else ():
-            if pick := self._unread.pop(_memory_of(array), None):
-                self._add(*pick[:2])
+            picks = self._unread.get(_memory_of(array), {})
+            # A reshaped view may be of any of the rows that were picked from one array.
+            for key in [id(array)] if id(array) in self._picked else list(picks):
+                if pick := picks.pop(key, None):
+                    self._add(*pick)
 
 
 def _memory_of(array: NDArray) -> Hashable:

@@ -588,16 +588,20 @@ def one_sample_in_a_graph_behind_a_gate_that_opens():
 @scenario()
 def a_sample_that_is_picked_for_its_shape():
     def ones(operators, hidden):
-        return operators.ones_like(first_row(operators, hidden).reshape((1, 2)))
+        return operators.ones_like(first_row(operators, hidden))
 
     return [one for way in (False, True) for one in mixed_behind_a_gate("Shaped", ones, way)]
+
+
+def stacked(rows):
+    return xp.stack(rows) if MXNET_2 else xp.stack(*rows)
 
 
 @scenario()
 def a_loop_over_the_samples():
     def loop(_, hidden):
-        rows = [row * row.sum() / len(hidden[0]) for row in hidden]
-        return xp.stack(rows) if MXNET_2 else xp.stack(*rows)
+        width = len(hidden[0])
+        return stacked([row * row.sum() / width for row in list(hidden)])
 
     return train(Around(loop), sizes=(8, 7))
 
@@ -618,9 +622,10 @@ def attention_among_samples_behind_a_factor_that_grows():
 
 
 @scenario(True, "runs Annealed whole")
-def mixing_by_slices_behind_a_number_that_grows():
+def mixing_by_a_loop_behind_a_number_that_grows():
     def mix(block, hidden):
-        return sum(term * factor for term, factor in ((hidden, 0.5), (hidden[:1], block.factor)))
+        terms = (hidden, 0.5), (stacked(list(hidden)[::-1]), block.factor)
+        return sum(term * factor for term, factor in terms)
 
     net = named("Annealed", mix)
     factors = np.array([1e-9] * 4 + [0.5] * 3, "float32")
