@@ -38,8 +38,9 @@ RANK_TESTS = "collectives", "released_checkpoint", "sampler_resume"
 class Environment:
     """A new virtual environment with the plugin, MXNet and Horovod."""
 
-    def __init__(self, folder, python, source):
+    def __init__(self, folder, python, source, has_foreign_mpi=False):
         self.folder, self.programs = folder, folder / "environment" / "bin"
+        self.hidden = None if has_foreign_mpi else sysconfig.get_path("scripts")
         found = run("sh", "scripts/find_python.sh", python, timeout=900).check().splitlines()[-1]
         run(found, "-m", "venv", self.programs.parent).check()
         self.run("pip", "install", self.package(source))
@@ -58,8 +59,7 @@ class Environment:
         return next((copy / "dist").iterdir())
 
     def run(self, program, *arguments, **env):
-        own = sysconfig.get_path("scripts")
-        others = [folder for folder in os.environ["PATH"].split(os.pathsep) if folder != own]
+        others = [one for one in os.environ["PATH"].split(os.pathsep) if one != self.hidden]
         env |= {"PATH": os.pathsep.join([str(self.programs), *others]), "PIP_NO_COMPILE": "0"}
         command = str(self.programs / program), *arguments
         return run(*command, env=env, cwd=self.folder, timeout=900).check()
@@ -97,3 +97,11 @@ def test_the_newest_python(tmp_path):
 )
 def test_other_sources_and_pythons(source, python, numpy, tmp_path):
     assert Environment(tmp_path, python, source).train().startswith(numpy)
+
+
+@pytest.mark.by_hand
+def test_an_mpi_of_another_environment_on_the_path(tmp_path):
+    new = Environment(tmp_path, "3.11", "wheel", has_foreign_mpi=True)
+    assert not (new.programs / "mpirun").exists()
+    new.run("horovodrun", "-np", "2", "python", "-c", "from mpi4py import MPI")
+    new.train()
