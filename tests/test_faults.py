@@ -61,10 +61,17 @@ def test_one_ranks_end_ends_the_job(way, fault, pattern):
 
 @once
 @pytest.mark.parametrize(
-    ("way", "cause"), [("thread", "Another thread takes"), ("scaling", "The script has written")]
+    ("deed", "cause", "shared_memory"),
+    [
+        ("thread", "Another thread takes", "0"),
+        ("scaling", "The script has written", "1"),
+        ("own parts", "have overwritten theirs", "0"),
+        ("far ahead", "have overwritten theirs", "1"),
+    ],
 )
-def test_an_idle_ranks_gradient_is_refused_if_it_may_be_stale(way, cause):
-    assert_failed(start(2, "tests/jobs/idle_rank.py", way), f"earlier batch's gradient .* {cause}")
+def test_an_idle_ranks_gradient_is_refused_if_it_may_be_stale(deed, cause, shared_memory):
+    job = start(2, "tests/jobs/idle_rank.py", deed, KVSTORE_HVD_SHARED_MEMORY=shared_memory)
+    assert_failed(job, f"earlier batch's gradient .* {cause}")
 
 
 @once

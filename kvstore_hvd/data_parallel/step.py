@@ -47,7 +47,7 @@ class Header(NamedTuple):
     all_new: float  # all of the rank's gradients await their sum
     all_summed: float
     last_pass: float  # a LastPass
-    passes: float  # backward, since the last sum
+    passes: float  # backward, as idle_ranks.py counts them
     suspects_drift: float
     needs_plan: float  # it has new arrays, or its script has looked at the optimizer's states
     reads_gradients: float
@@ -145,7 +145,8 @@ class _Step:
         self._replica, self._goal, self._following = replica, goal, following
         self.updates = goal is not Goal.SUM_ONLY
         self._in_join = join.is_open(replica.group)
-        self._scatters = False
+        self._scatters = self._may_refuse = False
+        self._passes = 0
         self._leader: int | None = None  # the first rank with data, once any rank has none
 
     def find_state(self) -> GradientState:
@@ -162,7 +163,9 @@ class _Step:
             balancer.before_sum([one.array for p in replica.params for one in p.state.gradients])
         state = gradients.state()
         self._scatters = self._may_scatter()
-        is_steady = state is GradientState.NEW and gradients.is_connected
+        self._passes = idle_ranks.count_passes(gradients.trainable, replica.group.ranks)
+        self._may_refuse = idle_ranks.may_refuse(replica.group.ranks, self._passes)
+        is_steady = state is GradientState.NEW and gradients.is_connected and not self._may_refuse
         if is_steady and not (self._in_join or is_naive_engine() or self._may_roll_back()):
             gradients.start_early(self._scatters)
         return state
@@ -181,7 +184,7 @@ class _Step:
         """Queues the sums that are not there yet, and sets the optimizer's scale. In shared memory
         the dense sums are only noted here, and `update` does them in its own pass."""
         replica, gradients, size = self._replica, self._replica.gradients, self._replica.group.size
-        if history.passes_since_sum * size < header.passes and not self._following:
+        if self._may_refuse and self._passes * size < header.passes:
             idle_ranks.check(gradients.trainable, replica.group.ranks)
         if header.all_new == size:
             new, summed = gradients.all_are(GradientState.NEW)
@@ -261,7 +264,7 @@ class _Step:
             all_new=state is GradientState.NEW,
             all_summed=state is GradientState.SUMMED,
             last_pass=replica.gradients.last_pass(),
-            passes=history.passes_since_sum,
+            passes=self._passes,
             suspects_drift=replica.drift.suspects,
             needs_plan=not replica.gradients.is_connected or replica.update.has_news,
             # Before its first step has ended, a script has had no chance to show that.

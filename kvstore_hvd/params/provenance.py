@@ -84,6 +84,11 @@ class Gradient:
         return self.fresh and not self.is_applied
 
     @property
+    def is_unused(self) -> bool:
+        """Whether a pass would overwrite it, and no sum or update has taken what it holds."""
+        return not (self.adds or self.pending or self.is_applied)
+
+    @property
     def age(self) -> int:
         """How many later passes on this rank have taken the place of the one that wrote it."""
         if self.adds or not (history.traced and self.series):
@@ -179,10 +184,9 @@ class History:
     def after_mark(self) -> None:
         """For each one of short_batches.py."""
         for gradient in list(self.gradients.values()):
-            is_used = gradient.pending or gradient.is_applied
-            is_waiting = (gradient.marked is None or gradient.fresh) and not is_used
+            is_waiting = (gradient.marked is None or gradient.fresh) and gradient.is_unused
             noted, time = gradient.writes_at_mark, gradient.written_at
-            if is_waiting and not gradient.adds and not (noted and noted[0] == time):
+            if is_waiting and not (noted and noted[0] == time):
                 gradient.writes_at_mark = time, count_writes(gradient.array)
 
     def before_writing(self, gradients: Sequence[Gradient]) -> None:

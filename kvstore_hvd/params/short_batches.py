@@ -31,6 +31,8 @@ class _Record:
 _clock = itertools.count(1)
 _records: dict[Ranks, _Record] = {}
 idle_without_mark: set[Ranks] = set()  # among these, another thread has taken an empty part
+# Only the sums of one thread among the same ranks come in one order on all of those.
+_summed_at: dict[tuple[int, Ranks], int] = {}
 
 
 def now() -> int:
@@ -54,9 +56,15 @@ def note_batch(ranks: Ranks, is_short: bool, is_idle: bool) -> bool:
 
 
 def note_sum(ranks: Ranks) -> bool:
+    time = _summed_at[threading.get_ident(), ranks] = now()
     if is_mark := may_be_in_use(ranks):
-        _records[ranks].marks.append(now())
+        _records[ranks].marks.append(time)
     return is_mark
+
+
+def last_sum(ranks: Ranks) -> int:
+    """The time of the latest one by any Trainer or Module."""
+    return _summed_at.get((threading.get_ident(), ranks), 0)
 
 
 def is_latest_short(ranks: Ranks, since: int) -> bool:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mxnet as mx
 import numpy as np
+from kit import MXNET_2, array
 from mxnet import autograd, gluon
 
 from kvstore_hvd import DistributedLoader
@@ -13,7 +14,13 @@ kv = mx.kv.create("horovod")
 data = gluon.data.DataLoader(np.ones((5, 3), "float32"), 4)
 batches = iter(DistributedLoader(data, kv))
 if "thread" in sys.argv:
-    batches = ThreadPoolExecutor(1).submit(list, batches).result()
+    with ThreadPoolExecutor(1, initializer=mx.npx.set_np if MXNET_2 else None) as thread:
+        batches = thread.submit(list, batches).result()
+if "far ahead" in sys.argv:
+    batches = list(batches)
+    list(DistributedLoader(gluon.data.DataLoader(np.ones((40, 3), "float32"), 4), kv))
+if "own parts" in sys.argv:
+    batches = [array([[1, 2, 3]] * 2), [] if kv.rank else array([[1, 2, 3]])]
 critic, generator = nets = [gluon.nn.Dense(3, in_units=3) for _ in range(2)]
 for net in nets:
     net.initialize()

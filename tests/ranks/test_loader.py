@@ -12,6 +12,7 @@ import pytest
 from kit import (
     MXNET_2,
     Side,
+    SparseEmbedding,
     amp,
     array,
     assert_close,
@@ -35,7 +36,7 @@ from kvstore_hvd import (
     shard_parameters,
 )
 from kvstore_hvd.mxcompat.metrics import metric
-from kvstore_hvd.nn import SyncBatchNorm
+from kvstore_hvd.nn import ShardedEmbedding, SyncBatchNorm
 from kvstore_hvd.params import short_batches
 from kvstore_hvd.randomness import draw_log
 from kvstore_hvd.training.loader import parts
@@ -460,6 +461,55 @@ def test_a_gans_critic_gets_nothing_stale_from_a_rank_without_a_sample(kv, ahead
                     loss.backward()
                 trainer.step(size)
         return weights(generator)
+
+    compare(kv, scenario)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.by_horovod
+def test_a_gan_that_cuts_its_own_tiny_batches_and_zeroes_its_gradients(kv, monkeypatch):
+    monkeypatch.setattr(short_batches, "_records", {})
+
+    def scenario(side):
+        nets = side.start(sequence(*(gluon.nn.Dense(5, "tanh", in_units=5) for _ in range(2))))
+        trainers = [side.trainer(net, "sgd") for net in nets]
+        for batch in np.split(regression(9)[0], [6, 7]):
+            x = batch if side.alone else batch[kv.rank :: kv.num_workers]
+            for net, trainer in zip(nets, trainers):
+                (net if MXNET_2 else net.collect_params()).zero_grad()
+                if len(x):
+                    with autograd.record():
+                        loss = nets(array(x)) ** 2
+                    loss.backward()
+                trainer.step(len(batch))
+        return weights(nets)
+
+    compare(kv, scenario)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("way", ["a GAN", "a GAN far ahead", "drops batches"])
+def test_a_sharded_table_gets_no_stale_rows_from_a_rank_without_a_sample(kv, way):
+    def scenario(side):
+        table = side.start(
+            SparseEmbedding(4, 5) if side.alone else ShardedEmbedding(4, 5, kvstore=kv)
+        )
+        generator = side.start(gluon.nn.Dense(5, "tanh", in_units=5))
+        trainers = [side.trainer(net, "sgd") for net in (table, generator)]
+        batches = tiny_batches(side, 0)
+        if way == "a GAN far ahead" and not side.alone:
+            batches = list(batches)
+            list(DistributedLoader([array(NUMBERS)] * 9, kv))
+        for step, (x, size) in enumerate(batches):
+            for trainer in trainers[: 1 if way == "drops batches" else 2]:
+                if len(x):
+                    with autograd.record():
+                        made = x if trainer is trainers[0] else generator(x)
+                        loss = (table((x[:, 0] > 0).astype("float32")) - made) ** 2
+                    loss.backward()
+                if way != "drops batches" or step % 3 != 2:
+                    trainer.step(size)
+        return {"rows": table(array([0, 1])).asnumpy(), **weights(generator)}
 
     compare(kv, scenario)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import mxnet as mx
@@ -11,7 +12,7 @@ from mxnet.ndarray import NDArray
 from kvstore_hvd.comm import blocking
 from kvstore_hvd.comm.group import Group
 from kvstore_hvd.mxcompat.scratch import from_host
-from kvstore_hvd.params import table_gradient
+from kvstore_hvd.params import short_batches, table_gradient
 from kvstore_hvd.params.param import Param
 from kvstore_hvd.params.provenance import check_ages, history
 from kvstore_hvd.params.table_gradient import Rows, TableGradient
@@ -76,20 +77,30 @@ class OwnedRows(Reducer[Param]):
 
     def _sum(self, param: Param, table: TableGradient) -> None:
         """If no rank has made a backward pass since the last sum, that sum stays."""
-        age = np.inf
-        if table.passes.fresh:
-            age = 0 if table.adds else table.passes.age
+        notes = [*self._staleness(table), history.passes_since_sum]
         own = table.take()
-        name, notes = f"{self._name}.table{param.key}", [age, history.passes_since_sum]
+        name = f"{self._name}.table{param.key}"
         routes = Routes(self._group, name, table.row_shard, own.numbers, notes)
-        everyones = zip(self._group.ranks, routes.notes.tolist())
-        check_ages(param.label, {rank: found for rank, found in everyones if found[0] != np.inf})
-        ages = routes.notes[:, 0]
-        if ages.min() == np.inf:
+        marks, ages, passes = routes.notes.T
+        if marks.min() == np.inf:
             return
-        routes.counts[ages > ages.min()] = 0  # those ranks' rows are from a dropped batch
+        is_latest = marks == marks.min()
+        everyones = zip(self._group.ranks, zip(ages, passes))
+        check_ages(param.label, dict(itertools.compress(everyones, is_latest)))
+        # One process would have overwritten the rows of the other ranks.
+        routes.counts[~is_latest | (ages > ages[is_latest].min())] = 0
         places = routes.asked_places()
         values = routes.to_owners(own.values[routes.order], "gradients")
         spans = end_to_end(routes.counts[:, self._group.rank].tolist())
         terms = [Rows(places[start:stop], values[start:stop]) for start, stop in spans]
         table.deliver(terms, self._group.size if self._average else 1)
+
+    def _staleness(self, table: TableGradient) -> tuple[float, float]:
+        """The marks since this rank's pass, and its age. Another Trainer's sum counts as a mark."""
+        ranks, passes = self._group.ranks, table.passes
+        if not passes.fresh:
+            return np.inf, np.inf
+        if table.adds:
+            return 0, 0
+        is_before_sum = passes.written_at < short_batches.last_sum(ranks)
+        return short_batches.marks_since(ranks, passes.written_at) + is_before_sum, passes.age
