@@ -31,11 +31,12 @@ def may_refuse(ranks: Ranks, passes: int) -> bool:
     return not passes or ranks in short_batches.idle_without_mark
 
 
-def check(params: Sequence[Param], ranks: Ranks) -> None:
-    """For a rank that `may_refuse`, and has made fewer backward passes than another."""
+def check(params: Sequence[Param], ranks: Ranks, summed_at: int) -> None:
+    """For a rank that `may_refuse`, and has made fewer backward passes than another. If no pass has
+    come since these gradients were `summed_at`, a fresh one is the script's own work."""
     for param in params:
         for gradient in param.state.gradients:
-            doubt = _doubt(gradient, ranks)
+            doubt = gradient.written_at > summed_at and _doubt(gradient, ranks)
             if doubt and _has_values(gradient):
                 raise RuntimeError(
                     "This rank has skipped a backward pass, and holds an earlier batch's gradient "

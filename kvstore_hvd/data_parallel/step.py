@@ -185,7 +185,7 @@ class _Step:
         the dense sums are only noted here, and `update` does them in its own pass."""
         replica, gradients, size = self._replica, self._replica.gradients, self._replica.group.size
         if self._may_refuse and self._passes * size < header.passes:
-            idle_ranks.check(gradients.trainable, replica.group.ranks)
+            idle_ranks.check(gradients.trainable, replica.group.ranks, gradients.summed_at)
         if header.all_new == size:
             new, summed = gradients.all_are(GradientState.NEW)
         elif header.all_summed == size and header.last_pass:

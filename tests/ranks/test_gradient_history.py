@@ -198,6 +198,11 @@ def test_gradients_that_the_script_writes_itself(kv):
         net = side.start(mlp())
         trainer, params = side.trainer(net), list(parameters(net).values())
         for x, y in map(side.batch, range(3)):
+            if kv.rank == 0:  # The others have not skipped a pass that matters.
+                (other := x.copy()).attach_grad()
+                with mx.autograd.record():
+                    square = other**2
+                square.backward()
             with mx.autograd.record():
                 loss = (net(x) - y) ** 2
             for p, found in zip(params, mx.autograd.grad(loss, [p.data() for p in params])):
